@@ -1,0 +1,1 @@
+"""One module per verb. Heavy imports stay inside the functions."""

@@ -1,0 +1,1 @@
+"""Rerank search results, in process or over gRPC."""

@@ -1,0 +1,1 @@
+"""Requests, features, forests and the model folder: what training and serving share."""

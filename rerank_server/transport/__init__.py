@@ -1,0 +1,1 @@
+"""Network adapters around the Reranker."""

@@ -1,0 +1,1 @@
+"""Learn rankers from judgments and feature files."""

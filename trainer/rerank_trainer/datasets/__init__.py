@@ -1,0 +1,1 @@
+"""Feature matrices grouped by query: logging, reading, writing and splitting them."""

@@ -1,0 +1,96 @@
+"""The table that every learner and metric reads."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class RankingDataset:
+    """Labelled feature rows, with each query's rows next to each other.
+
+    Attributes:
+        features: float32[n_rows, n_features], C order. Missing is NaN.
+        labels: float64[n_rows], finite, on the judgments' own scale.
+        offsets: int64[n_queries + 1]; query `q` owns rows `offsets[q]:offsets[q + 1]`, at least one.
+        query_ids: [n_queries], distinct.
+        queries: [n_queries] query texts, where known.
+        doc_ids: [n_rows] texts, where known.
+        first_stage_scores: float32[n_rows], where known.
+        weights: float64[n_rows], how much each judgment counts; None means equally.
+        categorical: Names of the features whose values are category codes.
+        provenance: JSON facts about how the features were logged (their definitions, the OpenSearch
+            version). It travels through feature files into the model; empty for other tools' files.
+    """
+
+    features: np.ndarray
+    labels: np.ndarray
+    offsets: np.ndarray
+    feature_names: tuple[str, ...]
+    query_ids: np.ndarray
+    queries: np.ndarray | None = None
+    doc_ids: np.ndarray | None = None
+    first_stage_scores: np.ndarray | None = None
+    weights: np.ndarray | None = None
+    categorical: tuple[str, ...] = ()
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_rows(
+        cls,
+        features: np.ndarray,
+        labels: np.ndarray,
+        qid: np.ndarray,
+        feature_names: Sequence[str],
+        *,
+        queries: np.ndarray | None = None,
+        **rest: Any,
+    ) -> "RankingDataset":
+        """Group rows in any order by `qid`. Here `queries`, like `qid`, has one entry per row.
+
+        Queries keep the order of their first rows. Rows that are already grouped are not copied.
+        """
+        starts = np.flatnonzero(np.r_[len(qid) > 0, qid[1:] != qid[:-1]])
+        _, first_run, query_of_run = np.unique(qid[starts], return_index=True, return_inverse=True)
+        first_rows = starts[np.sort(first_run)]
+        dataset = cls(
+            features=np.ascontiguousarray(features, dtype=np.float32),
+            labels=np.ascontiguousarray(labels, dtype=np.float64),
+            offsets=np.r_[starts, len(qid)].astype(np.int64),
+            feature_names=tuple(feature_names),
+            query_ids=qid[first_rows],
+            queries=None if queries is None else queries[first_rows],
+            **rest,
+        )
+        if len(first_run) == len(starts):
+            return dataset
+        key = np.repeat(first_run[query_of_run], dataset.sizes)
+        return dataset._with_rows(np.argsort(key, kind="stable"), np.unique(key, return_counts=True)[1])
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.labels)
+
+    @property
+    def n_queries(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Rows per query."""
+        return np.diff(self.offsets)
+
+    def take(self, chosen: np.ndarray) -> "RankingDataset":
+        """Return the queries where the boolean array `chosen` is true."""
+        return replace(
+            self._with_rows(np.flatnonzero(np.repeat(chosen, self.sizes)), self.sizes[chosen]),
+            query_ids=self.query_ids[chosen],
+            queries=None if self.queries is None else self.queries[chosen],
+        )
+
+    def _with_rows(self, rows: np.ndarray, sizes: np.ndarray) -> "RankingDataset":
+        per_row = ("features", "labels", "doc_ids", "first_stage_scores", "weights")
+        taken = {name: values[rows] for name in per_row if (values := getattr(self, name)) is not None}
+        return replace(self, offsets=np.r_[0, np.cumsum(sizes)].astype(np.int64), **taken)

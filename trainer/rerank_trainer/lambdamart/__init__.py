@@ -1,0 +1,1 @@
+"""LambdaMART in numba, a file per step."""
