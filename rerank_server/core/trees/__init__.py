@@ -1,0 +1,1 @@
+"""Forests of decision trees, and the vector scorer."""
