@@ -1,1 +1,26 @@
 """Rerank search results, in process or over gRPC."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rerank_server.client import Client
+    from rerank_server.core.errors import RerankError
+    from rerank_server.core.model_store import load_model
+    from rerank_server.reranker import Reranker
+
+__all__ = ["Client", "RerankError", "Reranker", "load_model"]
+
+_MODULES = {
+    "Client": "client",
+    "RerankError": "core.errors",
+    "Reranker": "reranker",
+    "load_model": "core.model_store",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that a client or `rerank --help` does not wait for numba."""
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

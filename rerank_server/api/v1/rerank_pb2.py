@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!rerank_server/api/v1/rerank.proto\x12\x14rerank_server.api.v1\"\xed\x02\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x10\n\x08query_id\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x41\n\x07\x63ontext\x18\x04 \x03(\x0b\x32\x30.rerank_server.api.v1.RerankRequest.ContextEntry\x12\x14\n\x07time_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0b\n\x03ids\x18\x07 \x03(\t\x12\x1a\n\x12\x66irst_stage_scores\x18\x08 \x01(\x0c\x12\x0f\n\x07\x63olumns\x18\t \x03(\t\x12\x0e\n\x06matrix\x18\n \x01(\x0c\x12+\n\x06\x66ields\x18\x0b \x03(\x0b\x32\x1b.rerank_server.api.v1.Field\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_time_ms\"\xc2\x01\n\x05\x46ield\x12\x0c\n\x04path\x18\x01 \x01(\t\x12.\n\x04kind\x18\x02 \x01(\x0e\x32 .rerank_server.api.v1.Field.Kind\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x0c\x12\x0f\n\x07numbers\x18\x04 \x01(\x0c\x12\r\n\x05texts\x18\x05 \x03(\t\"K\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_NUMBER\x10\x01\x12\r\n\tKIND_DATE\x10\x02\x12\r\n\tKIND_TEXT\x10\x03\"\x95\x01\n\x0eRerankResponse\x12\r\n\x05order\x18\x01 \x01(\x0c\x12\x0e\n\x06scores\x18\x02 \x01(\x0c\x12\x10\n\x08query_id\x18\x03 \x01(\t\x12\x0b\n\x03\x61rm\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x36\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32!.rerank_server.api.v1.Explanation\"T\n\x0b\x45xplanation\x12\x10\n\x08\x66\x65\x61tures\x18\x01 \x03(\t\x12\x0e\n\x06values\x18\x02 \x01(\x0c\x12\x15\n\rcontributions\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x02\x32\x64\n\rRerankService\x12S\n\x06Rerank\x12#.rerank_server.api.v1.RerankRequest\x1a$.rerank_server.api.v1.RerankResponseB\x1b\n\x17org.rerankserver.api.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!rerank_server/api/v1/rerank.proto\x12\x14rerank_server.api.v1\"\x86\x03\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x10\n\x08query_id\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x41\n\x07\x63ontext\x18\x04 \x03(\x0b\x32\x30.rerank_server.api.v1.RerankRequest.ContextEntry\x12\x14\n\x07time_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0b\n\x03ids\x18\x07 \x03(\t\x12\x1a\n\x12\x66irst_stage_scores\x18\x08 \x01(\x0c\x12\x0f\n\x07\x63olumns\x18\t \x03(\t\x12\x0e\n\x06matrix\x18\n \x01(\x0c\x12+\n\x06\x66ields\x18\x0b \x03(\x0b\x32\x1b.rerank_server.api.v1.Field\x12\x17\n\x0fwhole_documents\x18\r \x01(\x08\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\n\n\x08_time_ms\"\xc2\x01\n\x05\x46ield\x12\x0c\n\x04path\x18\x01 \x01(\t\x12.\n\x04kind\x18\x02 \x01(\x0e\x32 .rerank_server.api.v1.Field.Kind\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x0c\x12\x0f\n\x07numbers\x18\x04 \x01(\x0c\x12\r\n\x05texts\x18\x05 \x03(\t\"K\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_NUMBER\x10\x01\x12\r\n\tKIND_DATE\x10\x02\x12\r\n\tKIND_TEXT\x10\x03\"\x95\x01\n\x0eRerankResponse\x12\r\n\x05order\x18\x01 \x01(\x0c\x12\x0e\n\x06scores\x18\x02 \x01(\x0c\x12\x10\n\x08query_id\x18\x03 \x01(\t\x12\x0b\n\x03\x61rm\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x36\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32!.rerank_server.api.v1.Explanation\"T\n\x0b\x45xplanation\x12\x10\n\x08\x66\x65\x61tures\x18\x01 \x03(\t\x12\x0e\n\x06values\x18\x02 \x01(\x0c\x12\x15\n\rcontributions\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x02\x32\x64\n\rRerankService\x12S\n\x06Rerank\x12#.rerank_server.api.v1.RerankRequest\x1a$.rerank_server.api.v1.RerankResponseB\x1b\n\x17org.rerankserver.api.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,17 +35,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RERANKREQUEST_CONTEXTENTRY']._loaded_options = None
   _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_options = b'8\001'
   _globals['_RERANKREQUEST']._serialized_start=60
-  _globals['_RERANKREQUEST']._serialized_end=425
-  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_start=367
-  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_end=413
-  _globals['_FIELD']._serialized_start=428
-  _globals['_FIELD']._serialized_end=622
-  _globals['_FIELD_KIND']._serialized_start=547
-  _globals['_FIELD_KIND']._serialized_end=622
-  _globals['_RERANKRESPONSE']._serialized_start=625
-  _globals['_RERANKRESPONSE']._serialized_end=774
-  _globals['_EXPLANATION']._serialized_start=776
-  _globals['_EXPLANATION']._serialized_end=860
-  _globals['_RERANKSERVICE']._serialized_start=862
-  _globals['_RERANKSERVICE']._serialized_end=962
+  _globals['_RERANKREQUEST']._serialized_end=450
+  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_start=392
+  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_end=438
+  _globals['_FIELD']._serialized_start=453
+  _globals['_FIELD']._serialized_end=647
+  _globals['_FIELD_KIND']._serialized_start=572
+  _globals['_FIELD_KIND']._serialized_end=647
+  _globals['_RERANKRESPONSE']._serialized_start=650
+  _globals['_RERANKRESPONSE']._serialized_end=799
+  _globals['_EXPLANATION']._serialized_start=801
+  _globals['_EXPLANATION']._serialized_end=885
+  _globals['_RERANKSERVICE']._serialized_start=887
+  _globals['_RERANKSERVICE']._serialized_end=987
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RerankRequest(_message.Message):
-    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "ids", "first_stage_scores", "columns", "matrix", "fields", "explain")
+    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "explain")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class RerankRequest(_message.Message):
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     MATRIX_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     query: str
     query_id: str
@@ -39,8 +40,9 @@ class RerankRequest(_message.Message):
     columns: _containers.RepeatedScalarFieldContainer[str]
     matrix: bytes
     fields: _containers.RepeatedCompositeFieldContainer[Field]
+    whole_documents: bool
     explain: bool
-    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., explain: _Optional[bool] = ...) -> None: ...
+    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., whole_documents: _Optional[bool] = ..., explain: _Optional[bool] = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("path", "kind", "counts", "numbers", "texts")

@@ -31,7 +31,9 @@ class Gain:
             return np.maximum(labels, 0.0)
         if self.rule == "exponential":
             if labels.max(initial=0) > 100:
-                raise RerankError(f"Label {labels.max():g} is too large for 2^grade - 1. Use the linear gain.")
+                raise RerankError(
+                    f"Label {labels.max():g} is too large for 2^grade - 1. Use the linear gain."
+                )
             return np.exp2(np.maximum(labels, 0.0)) - 1
         if isinstance(self.rule, str):
             raise RerankError(f'Unknown gain "{self.rule}". Use "exponential", "linear" or a table.')

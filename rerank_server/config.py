@@ -1,0 +1,189 @@
+"""rerank.yaml."""
+
+import datetime
+import os
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, PrivateAttr, SecretStr, TypeAdapter
+from ruamel.yaml import YAML, YAMLError
+
+from rerank_server.core.errors import FeatureMismatchError, RerankError
+from rerank_server.core.features.definitions import AnyDefinition, FirstStageFeature
+from rerank_server.core.features.feature_set import FeatureSet
+from rerank_server.core.model import Model
+from rerank_server.core.model_store import load_model
+from rerank_server.core.templates import QueryTemplate
+from rerank_server.core.validation import validated
+
+FIRST_STAGE = "first_stage"
+DEFAULT_GRPC_PORT = 50051
+MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 200_000, 64
+
+Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
+
+
+class _Section(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
+    pass
+
+
+class AwsConfig(_Section):
+    region: str
+    service: Literal["es", "aoss"] = "es"
+
+
+class OpenSearchConfig(_Section):
+    url: str = Field("http://localhost:9200", pattern=r"^https?://[^/]+")
+    index: str = Field(min_length=1)
+    username: str | None = None
+    password: SecretStr = SecretStr("")
+    ca_cert: Path | None = Field(None, description="Certificates to trust, in place of the system's.")
+    client_cert: Path | None = None
+    client_key: Path | None = None
+    aws: AwsConfig | None = Field(None, description="Sign requests with AWS SigV4.")
+
+
+class PipelineConfig(_Section):
+    name: Name | None = Field(None, description="INDEX-rerank by default.")
+    window: int = Field(100, ge=1, le=1000, description="How many of the top hits are reranked.")
+    timeout_ms: int = Field(200, ge=1, le=60_000, description="How long a search waits for the server.")
+    server: Name = Field("default", description="Which of the cluster's server addresses to call.")
+
+
+class ServerConfig(_Section):
+    host: str = "127.0.0.1"
+    grpc_port: int = Field(DEFAULT_GRPC_PORT, ge=0, le=65535)
+
+
+class Config(_Section):
+    version: Literal[1] = 1
+    opensearch: OpenSearchConfig | None = None
+    first_stage: QueryTemplate | None = Field(None, description="The query that your application sends.")
+    features: dict[Name, AnyDefinition] = {}
+    models: dict[Name, Path] = Field({}, description="The first one answers searches that name none.")
+    pipeline: PipelineConfig = PipelineConfig()
+    server: ServerConfig = ServerConfig()
+    _path: Path = PrivateAttr(Path("rerank.yaml"))
+
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    @cached_property
+    def feature_set(self) -> FeatureSet:
+        return FeatureSet(self.features)
+
+    @property
+    def pipeline_name(self) -> str:
+        index = re.sub(r"[^\w.-]+", "-", self.require("opensearch").index).strip("-")
+        return self.pipeline.name or f"{index}-rerank"
+
+    def require(self, section: str) -> Any:
+        if not (value := getattr(self, section)):
+            raise RerankError(f"{self.path}: this needs the `{section}` section. Add it.")
+        return value
+
+    def resolve(self, path: Path) -> Path:
+        """Paths count from the config's folder."""
+        return self.path.parent / path.expanduser()
+
+    def load_models(self) -> dict[str, Model]:
+        return {
+            name: self._fitted(name, load_model(self.resolve(path)))
+            for name, path in self.require("models").items()
+        }
+
+    def _fitted(self, name: str, model: Model) -> Model:
+        """Check that a model would see what it was trained on."""
+        if not self.features:
+            return model
+        try:
+            features = model.features.defined_by(self.feature_set)
+            if (
+                features.looks_across_list
+                and model.facts.get("window", self.pipeline.window) != self.pipeline.window
+            ):
+                raise FeatureMismatchError(
+                    f"its relative features were trained on a window of {model.facts['window']}"
+                )
+            reads_score = any(isinstance(kind, FirstStageFeature) for kind in features.definitions.values())
+            if (
+                reads_score
+                and self.first_stage
+                and model.facts.get("first_stage", self.first_stage) != self.first_stage
+            ):
+                raise FeatureMismatchError(
+                    f"it was trained on the scores of first_stage {model.facts['first_stage']}"
+                )
+        except FeatureMismatchError as error:
+            raise FeatureMismatchError(
+                f"{self.path}, models.{name}: {error}. Train it again, or restore the config."
+            ) from None
+        same = features.definitions == model.features.definitions
+        return model if same else Model(model.forest, features, model.facts)
+
+
+def load_config(path: str | os.PathLike[str]) -> Config:
+    path = Path(path)
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise RerankError(f"{path}: a config may hold at most {MAX_BYTES // 2**20} MiB.")
+        written = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise RerankError(
+            f"{path}: cannot read the config: {error.strerror}. Name it with --config."
+        ) from error
+    except (YAMLError, TypeError, ValueError, RecursionError) as error:
+        if isinstance(error, RerankError):
+            raise
+        raise RerankError(_describe_yaml_error(path, error)) from None
+    config = validated(
+        TypeAdapter(Config), _plain(written or {}, f"{path}, ", iter(range(MAX_VALUES)), 0), str(path)
+    )
+    config._path = path
+    if FIRST_STAGE in config.models:
+        raise RerankError(
+            f"{path}, models.{FIRST_STAGE}: this name is built in, for the engine's own score. Choose another."
+        )
+    try:
+        config.feature_set  # noqa: B018
+    except RerankError as error:
+        raise RerankError(f"{path}, {error}") from None
+    return config
+
+
+def _describe_yaml_error(path: Path, error: Exception) -> str:
+    """Never quotes the line, which may hold a secret."""
+    mark = getattr(error, "problem_mark", None)
+    problem = str(getattr(error, "problem", None) or getattr(error, "reason", error)).partition(
+        " with value "
+    )[0]
+    return f'{path}{f", line {mark.line + 1}" if mark else ""}: this is not valid YAML: {problem}. Check the indents, and put quotes around "{{{{query}}}}" and "${{NAME}}".'
+
+
+def _plain(value: Any, where: str, budget: Iterator[int], depth: int) -> Any:
+    """Return JSON values, with `${NAME}` read from the environment. The budget stops runaway aliases."""
+
+    def variable(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise RerankError(f"{where[:-1]}: the environment variable {match[1]} is not set.")
+        return os.environ[match[1]]
+
+    if next(budget, None) is None or depth > MAX_DEPTH:
+        raise RerankError(f"{where[:200]} is past the limit of {MAX_VALUES} values or {MAX_DEPTH} levels.")
+    if isinstance(value, dict):
+        if not all(isinstance(key, str | int) for key in value):
+            raise RerankError(f'{where[:-1]}: a key here is not text. Put quotes around "{{{{query}}}}".')
+        return {
+            str(key): _plain(inner, f"{where}{key}.", budget, depth + 1)
+            for key, inner in value.items()
+            if inner is not None or depth
+        }
+    if isinstance(value, list):
+        return [_plain(inner, where, budget, depth + 1) for inner in value]
+    if isinstance(value, str):
+        return re.sub(r"\$\{(\w+)\}", variable, value)
+    return value.isoformat() if isinstance(value, datetime.date) else value

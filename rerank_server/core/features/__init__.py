@@ -1,0 +1,1 @@
+"""Features: defined once, computed by the same code for training and serving."""

@@ -1,0 +1,146 @@
+"""A model's features, in order, and how a request becomes their matrix."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from rerank_server.core.errors import FeatureMismatchError, RerankError, suggest
+from rerank_server.core.features.definitions import (
+    AnyDefinition,
+    Definition,
+    FieldFeature,
+    QueryFeature,
+    RelativeFeature,
+)
+from rerank_server.core.request import FieldKind, RankRequest
+from rerank_server.core.validation import validated
+
+_DEFINITIONS: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, AnyDefinition | None])
+
+
+class _Binding(NamedTuple):
+    """Which features are copied from which of a request's columns, and which are left to compute."""
+
+    targets: np.ndarray
+    sources: np.ndarray
+    rest: list[int]
+
+
+class FeatureSet:
+    """Features by name. One without a definition must arrive ready-made, under its name."""
+
+    def __init__(self, definitions: Mapping[str, Definition | None]) -> None:
+        self.definitions = dict(definitions)
+        self.names = tuple(self.definitions)
+        for name, definition in self.definitions.items():
+            if isinstance(definition, RelativeFeature):
+                self._check_relative(name, definition.relative)
+        self._bind = lru_cache(maxsize=16)(self._bind_columns)
+
+    def _check_relative(self, name: str, other: str) -> None:
+        if other not in self.definitions:
+            raise RerankError(
+                f'features.{name}.relative: no feature is named "{other}". {suggest(other, self.names)}'
+            )
+        if isinstance(self.definitions[other], RelativeFeature) or other in self.categorical:
+            raise RerankError(
+                f'features.{name}.relative: "{other}" is itself relative or a category. Name a number.'
+            )
+
+    @classmethod
+    def from_json(cls, written: Any, where: str) -> "FeatureSet":
+        return cls(validated(_DEFINITIONS, written, where))
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: definition and definition.written() for name, definition in self.definitions.items()}
+
+    @property
+    def categorical(self) -> tuple[str, ...]:
+        return tuple(name for name, kind in self.definitions.items() if getattr(kind, "categorical", False))
+
+    @property
+    def looks_across_list(self) -> bool:
+        return any(isinstance(definition, RelativeFeature) for definition in self.definitions.values())
+
+    @property
+    def queries(self) -> dict[str, dict[str, Any]]:
+        """The templates that the shard scores, by the column under which each must arrive."""
+        return {
+            f"{name}@{definition.digest()}": definition.query
+            for name, definition in self.definitions.items()
+            if isinstance(definition, QueryFeature)
+        }
+
+    @property
+    def fields(self) -> list[tuple[str, FieldKind]]:
+        """The fields that the shard reads."""
+        read = [definition.reads() for definition in self.definitions.values() if definition]
+        return list(dict.fromkeys(filter(None, read)))
+
+    def compute(self, request: RankRequest, window: np.ndarray | None = None) -> np.ndarray:
+        """Return float32[n_candidates, n_features].
+
+        Relative features compare with the candidates themselves, or with `window`: the matrix of the
+        search's top hits, for judged documents that lie beyond them.
+        """
+        matrix, n_candidates = request.matrix, len(request.ids)
+        if not n_candidates:
+            return np.empty((0, len(self.names)), np.float32)
+        if request.columns == self.names or (matrix.shape[1] and not request.columns):
+            return matrix
+        binding = self._bind(request.columns)
+        features = np.empty((n_candidates, len(self.names)), np.float32)
+        features[:, binding.targets] = matrix[:, binding.sources]
+        with np.errstate(over="ignore", invalid="ignore"):
+            for position in binding.rest:
+                features[:, position] = self._derive(self.names[position], request, features, window)
+        return features
+
+    def _derive(
+        self, name: str, request: RankRequest, features: np.ndarray, window: np.ndarray | None
+    ) -> np.ndarray | float:
+        definition = self.definitions[name]
+        if isinstance(definition, RelativeFeature):
+            other = self.names.index(definition.relative)
+            return definition.compare(features[:, other], (features if window is None else window)[:, other])
+        if definition and not isinstance(definition, QueryFeature):
+            return definition.compute(request)
+        if request.whole_documents and (name, "number") in request.fields:
+            return FieldFeature(field=name).compute(request)
+        remedy = "Pass it in `features`." if request.whole_documents else "Run `rerank deploy` again."
+        raise FeatureMismatchError(f'The model needs the feature "{name}", which the request lacks. {remedy}')
+
+    def _bind_columns(self, columns: tuple[str, ...]) -> _Binding:
+        position_of = {column: position for position, column in enumerate(columns)}
+        if len(position_of) < len(columns):
+            raise RerankError("The request names a column twice.")
+        pinned = {column.rpartition("@")[0]: column for column in columns if "@" in column}
+        expected = {column.rpartition("@")[0]: column for column in self.queries}
+        sources = {}
+        for target, (name, definition) in enumerate(self.definitions.items()):
+            accepted = (expected.get(name) if definition else pinned.get(name), name)
+            if column := next((column for column in accepted if column in position_of), None):
+                sources[target] = position_of[column]
+            elif name in pinned and name in expected:
+                raise FeatureMismatchError(
+                    f'The pipeline defines the feature "{name}" otherwise than the model was trained on. '
+                    "Train again, or deploy the model's own config."
+                )
+        rest = [target for target in range(len(self.names)) if target not in sources]
+        rest.sort(key=lambda target: isinstance(self.definitions[self.names[target]], RelativeFeature))
+        return _Binding(np.array(list(sources), np.intp), np.array(list(sources.values()), np.intp), rest)
+
+    def defined_by(self, configured: "FeatureSet") -> "FeatureSet":
+        """Return these features with a config's definitions, which must agree with any that they have."""
+        for name, own in self.definitions.items():
+            theirs = configured.definitions.get(name)
+            if theirs is None:
+                raise FeatureMismatchError(f'it needs the feature "{name}", which is not under `features`')
+            if own is not None and own != theirs:
+                raise FeatureMismatchError(
+                    f'it was trained with "{name}" as {own.written()}, but that is now {theirs.written()}'
+                )
+        return FeatureSet({name: configured.definitions[name] for name in self.names})

@@ -1,0 +1,63 @@
+"""What goes into a reranker, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+FieldKind = Literal["number", "date", "text"]
+
+
+class FieldValues(NamedTuple):
+    """One field of all candidates: candidate `i` has `counts[i]` of the `values`, in order."""
+
+    counts: np.ndarray
+    values: np.ndarray | list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankRequest:
+    """One search's candidates, column by column. The proto describes each part."""
+
+    query: str
+    ids: Sequence[str]
+    time_ms: int
+    matrix: np.ndarray
+    columns: tuple[str, ...] = ()
+    fields: Mapping[tuple[str, FieldKind], FieldValues] = field(default_factory=dict)
+    whole_documents: bool = False
+    first_stage_scores: np.ndarray | None = None
+    context: Mapping[str, str] = field(default_factory=dict)
+    user_id: str = ""
+    query_id: str = ""
+    model: str = ""
+    explain: bool = False
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Rows follow the request's order. A candidate's score is `base` plus its row of `contributions`."""
+
+    features: tuple[str, ...]
+    values: np.ndarray
+    contributions: np.ndarray
+    base: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    """`order` holds positions in the request, best first, and `scores` runs parallel to it."""
+
+    order: np.ndarray
+    scores: np.ndarray
+    candidate_ids: Sequence[str] = field(repr=False)
+    query_id: str
+    arm: str
+    model: str
+    explanation: Explanation | None = None
+
+    @property
+    def ids(self) -> list[str]:
+        """The candidates' ids, best first."""
+        return [self.candidate_ids[position] for position in self.order.tolist()]

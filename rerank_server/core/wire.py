@@ -1,0 +1,124 @@
+"""Requests and rankings to and from their protobuf messages."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from rerank_server.api.v1 import rerank_pb2 as pb
+from rerank_server.core.errors import RerankError
+from rerank_server.core.request import Explanation, FieldKind, FieldValues, Ranking, RankRequest
+
+MAX_CANDIDATES = 10_000
+MAX_MESSAGE_BYTES = 64 * 2**20
+
+_KINDS: dict[int, FieldKind] = {
+    pb.Field.KIND_NUMBER: "number",
+    pb.Field.KIND_DATE: "date",
+    pb.Field.KIND_TEXT: "text",
+}
+
+
+def decode_request(message: pb.RerankRequest) -> RankRequest:
+    """Check every length here, since kernels read these arrays without checks."""
+    n_candidates, columns, matrix = len(message.ids), tuple(message.columns), message.matrix
+    if n_candidates > MAX_CANDIDATES:
+        raise RerankError(f"The request has {n_candidates} candidates; the limit is {MAX_CANDIDATES}.")
+    width = len(columns) or len(matrix) // (4 * max(n_candidates, 1))
+    scores = message.first_stage_scores
+    return RankRequest(
+        query=message.query,
+        ids=message.ids,
+        time_ms=message.time_ms if message.HasField("time_ms") else time.time_ns() // 10**6,
+        matrix=_unpack("matrix", matrix, "<f4", n_candidates * width).reshape(n_candidates, width),
+        columns=columns,
+        fields=dict(_decode_field(field, n_candidates) for field in message.fields),
+        whole_documents=message.whole_documents,
+        first_stage_scores=_unpack("first_stage_scores", scores, "<f4", n_candidates) if scores else None,
+        context=message.context,
+        user_id=message.user_id,
+        query_id=message.query_id,
+        model=message.model,
+        explain=message.explain,
+    )
+
+
+def _decode_field(field: pb.Field, n_candidates: int) -> tuple[tuple[str, FieldKind], FieldValues]:
+    name = f'field "{field.path[:100]}"'
+    if field.kind not in _KINDS:
+        raise RerankError(f"The request's {name} has no kind.")
+    counts = _unpack(f"{name} counts", field.counts, "<i4", n_candidates)
+    is_text, n_values = field.kind == pb.Field.KIND_TEXT, int(counts.sum())
+    if counts.min(initial=0) < 0 or (is_text and len(field.texts) != n_values):
+        raise RerankError(f"The request's {name} has counts that do not fit its values.")
+    values = list(field.texts) if is_text else _unpack(name, field.numbers, "<f8", n_values)
+    return (field.path, _KINDS[field.kind]), FieldValues(counts, values)
+
+
+def _unpack(name: str, packed: bytes, dtype: str, length: int) -> np.ndarray:
+    if len(packed) != (expected := length * int(dtype[-1])):
+        raise RerankError(f"The request's {name} holds {len(packed)} bytes; expected {expected}.")
+    return np.frombuffer(packed, dtype)
+
+
+def _pack(array: object, dtype: str) -> bytes:
+    return np.asarray(array, dtype).tobytes()
+
+
+def encode_request(request: RankRequest) -> pb.RerankRequest:
+    kinds = {kind: number for number, kind in _KINDS.items()}
+    scores = request.first_stage_scores
+    message = pb.RerankRequest(
+        query=request.query,
+        ids=request.ids,
+        time_ms=request.time_ms,
+        matrix=_pack(request.matrix, "<f4"),
+        columns=request.columns,
+        whole_documents=request.whole_documents,
+        first_stage_scores=b"" if scores is None else _pack(scores, "<f4"),
+        context=request.context,
+        user_id=request.user_id,
+        query_id=request.query_id,
+        model=request.model,
+        explain=request.explain,
+    )
+    for (path, kind), (counts, values) in request.fields.items():
+        content = {"texts": values} if kind == "text" else {"numbers": _pack(values, "<f8")}
+        message.fields.add(path=path, kind=kinds[kind], counts=_pack(counts, "<i4"), **content)
+    return message
+
+
+def encode_ranking(ranking: Ranking) -> pb.RerankResponse:
+    message = pb.RerankResponse(
+        order=_pack(ranking.order, "<i4"),
+        scores=_pack(ranking.scores, "<f4"),
+        query_id=ranking.query_id,
+        arm=ranking.arm,
+        model=ranking.model,
+    )
+    if explanation := ranking.explanation:
+        message.explanation.features.extend(explanation.features)
+        message.explanation.values = _pack(explanation.values, "<f4")
+        message.explanation.contributions = _pack(explanation.contributions, "<f4")
+        message.explanation.base = explanation.base
+    return message
+
+
+def decode_ranking(message: pb.RerankResponse, candidate_ids: Sequence[str]) -> Ranking:
+    explanation = None
+    if message.HasField("explanation"):
+        sent = message.explanation
+        shape = (len(candidate_ids), len(sent.features))
+        values, contributions = (
+            np.frombuffer(part, "<f4").reshape(shape) for part in (sent.values, sent.contributions)
+        )
+        explanation = Explanation(tuple(sent.features), values, contributions, sent.base)
+    return Ranking(
+        order=np.frombuffer(message.order, "<i4"),
+        scores=np.frombuffer(message.scores, "<f4"),
+        candidate_ids=candidate_ids,
+        query_id=message.query_id,
+        arm=message.arm,
+        model=message.model,
+        explanation=explanation,
+    )
