@@ -1,0 +1,155 @@
+"""`rerank judgments`, and the options that every verb which reads judgments shares."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from cyclopts import App, Parameter
+
+from rerank_cli.output import JsonFlag, note, print_json, print_table, say
+from rerank_server.core.errors import RerankError
+
+if TYPE_CHECKING:
+    from rerank_trainer.judgments import Dropped, Judgments
+
+judgments_app = App(name="judgments", help="Inspect and convert judgment lists.")
+
+MOST_GRADES_SHOWN = 12
+
+Sources = Annotated[list[Path], Parameter(negative="")]
+
+
+@Parameter(name="*", group="Reading judgments")
+@dataclass(frozen=True, kw_only=True)
+class JudgmentOptions:
+    """How to read judgment files, where they do not show it themselves.
+
+    Attributes:
+        query_column: Column of the query text.
+        query_id_column: Column of the query id.
+        doc_column: Column of the document id.
+        grade_column: Column of the grade. Repeat it if each rater has a column.
+        queries: File of query ids and texts, for judgments that have only ids.
+        grade_map: Grades of words, as in "good=2,fair=1,bad=0".
+        sheet: Sheet of a workbook.
+        encoding: Encoding of text that is neither Unicode nor Windows-1252, such as shift_jis.
+        decimal_comma: Whether 1,250 is 1.25 or 1250.
+    """
+
+    query_column: str | None = None
+    query_id_column: str | None = None
+    doc_column: str | None = None
+    grade_column: Annotated[list[str] | None, Parameter(negative="")] = None
+    queries: Path | None = None
+    grade_map: str | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    decimal_comma: bool | None = None
+
+    def read(self, paths: Sequence[Path]) -> "Judgments":
+        from rerank_trainer.judgments import read_judgments
+
+        options: dict[str, Any] = {**vars(self), "grade_map": self.grade_map and _grade_map(self.grade_map)}
+        return read_judgments(paths, **options)
+
+
+DEFAULT_OPTIONS = JudgmentOptions()
+
+
+def note_dropped(dropped: "Mapping[str, Dropped]") -> None:
+    """Say on stderr which rows were not used, and why."""
+    for reason, rows in dropped.items():
+        more = "; ..." if rows.count > len(rows.examples) else ""
+        examples = f" ({'; '.join(rows.examples)}{more})" if rows.examples else ""
+        note(f"Left out {rows.count:,} {'row' if rows.count == 1 else 'rows'}: {reason}{examples}")
+
+
+@judgments_app.command
+def show(sources: Sources, /, *, options: JudgmentOptions = DEFAULT_OPTIONS, json: JsonFlag = False) -> None:
+    """Show what is read from judgment files, and what is left out.
+
+    Args:
+        sources: Judgment files in any known format. Several are merged.
+    """
+    judgments = options.read(sources)
+    note_dropped(judgments.dropped)
+    summary = _summary(judgments)
+    if json:
+        print_json(summary)
+        return
+    for source in judgments.sources:
+        say(source)
+    say(
+        f"Rows read: {judgments.n_read:,}. Judgments: {summary['n_judgments']:,}. Queries: {summary['n_queries']:,}."
+    )
+    if n_nameless := summary["n_queries_without_text"]:
+        say(f"Queries without text: {n_nameless:,}. To search for them, name their file with --queries.")
+    if judgments.words:
+        say("Words: " + ", ".join(f"{word} = {grade:g}" for word, grade in judgments.words.items()))
+    say(f"Gain: {summary['gain']}")
+    if len(grades := list(summary["grades"])) > MOST_GRADES_SHOWN:
+        say(f"Grades: {len(grades):,} values from {grades[0]} to {grades[-1]}")
+    else:
+        print_table(("Grade", "Judgments"), [(grade, f"{n:,}") for grade, n in summary["grades"].items()])
+
+
+@judgments_app.command
+def convert(
+    sources: Sources,
+    /,
+    *,
+    out: Path,
+    to: Literal["workbench", "trec", "csv"] | None = None,
+    options: JudgmentOptions = DEFAULT_OPTIONS,
+    json: JsonFlag = False,
+) -> None:
+    """Write judgments as a Workbench list, TREC qrels or CSV.
+
+    Args:
+        sources: Judgment files in any known format. Several are merged.
+        out: File to write.
+        to: Format to write. By default .json is workbench, .qrels and .txt are trec, and .csv is csv.
+    """
+    from rerank_trainer.judgments.export import write_judgments
+
+    if out.resolve() in {source.resolve() for source in sources}:
+        raise RerankError(f"{out} is one of the files to read. Give --out another name.")
+    judgments = options.read(sources)
+    note_dropped(judgments.dropped)
+    for remark in write_judgments(judgments, out, to):
+        note(remark)
+    if json:
+        print_json({**_summary(judgments), "out": str(out)})
+    else:
+        say(f"Wrote {judgments.table.height:,} judgments to {out}.")
+
+
+def _summary(judgments: "Judgments") -> dict[str, Any]:
+    from rerank_trainer.datasets.gains import choose_gain
+
+    table = judgments.table
+    queries = table.unique("query_id")
+    counts = (table["grade"] + 0.0).value_counts().sort("grade")  # adding 0 turns -0 into 0
+    return {
+        "n_queries": queries.height,
+        "n_judgments": table.height,
+        "grades": {str(grade).removesuffix(".0"): count for grade, count in counts.iter_rows()},
+        "gain": choose_gain(table["grade"].to_numpy()).description,
+        "words": judgments.words,
+        "n_queries_without_text": queries["query"].null_count(),
+        "n_read": judgments.n_read,
+        "dropped": {reason: vars(rows) for reason, rows in judgments.dropped.items()},
+        "sources": judgments.sources,
+    }
+
+
+def _grade_map(text: str) -> dict[str, float]:
+    try:
+        grades = {word: float(grade) for word, grade in (pair.rsplit("=", 1) for pair in text.split(","))}
+    except ValueError:
+        grades = {}
+    if not grades or not all(map(math.isfinite, grades.values())):
+        raise RerankError(f'--grade-map is "{text}"; expected words and numbers, as in "good=2,bad=0".')
+    return grades
