@@ -81,9 +81,7 @@ def show(sources: Sources, /, *, options: JudgmentOptions = DEFAULT_OPTIONS, jso
         return
     for source in judgments.sources:
         say(source)
-    say(
-        f"Rows read: {judgments.n_read:,}. Judgments: {summary['n_judgments']:,}. Queries: {summary['n_queries']:,}."
-    )
+    say("Rows read: {n_read:,}. Judgments: {n_judgments:,}. Queries: {n_queries:,}.".format_map(summary))
     if n_nameless := summary["n_queries_without_text"]:
         say(f"Queries without text: {n_nameless:,}. To search for them, name their file with --queries.")
     if judgments.words:

@@ -34,7 +34,7 @@ def read_feature_table(path: Path, options: TableOptions) -> RankingDataset:
         name for name in columns if name not in (qid, query, doc, label) and fold(name) not in _NOT_FEATURES
     ]
     comma = table.uses_decimal_comma([label, *others], options.decimal_comma)
-    qids, labels = table.text(qid), table.numbers(label, decimal_comma=comma)[0]
+    qids, labels = table.ids(qid), table.numbers(label, decimal_comma=comma)[0]
     table.refuse(qids.is_null(), qid, "every row needs its query")
     table.refuse(~labels.is_finite().fill_null(False), label, "expected a number. Remove the unjudged rows")
     features = {name: values for name in others if (values := _feature(table, name, comma)) is not None}
@@ -45,7 +45,7 @@ def read_feature_table(path: Path, options: TableOptions) -> RankingDataset:
         qids.to_numpy(),
         list(features),
         queries=None if query is None else table.text(query).to_numpy(),
-        doc_ids=None if doc is None else table.text(doc).fill_null("").to_numpy(),
+        doc_ids=None if doc is None else table.ids(doc).fill_null("").to_numpy(),
         provenance={"ignored_columns": texts} if texts else {},
     )
 

@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -13,12 +14,11 @@ from rerank_server.core.errors import RerankError
 
 Kind = Literal["parquet", "excel", "json", "letor", "trec", "delimited"]
 
-_FIRST_LINE = re.compile(r"(?:\A|[\r\n])[ \t]*([^#\s][^\r\n]*)")
-_TEXT_KINDS: dict[Kind, str] = {
-    "json": r'\{\s*("|\}|$)|\[\s*([\[\]{]|$)',
-    "letor": r"[-+.\d]\S*\s+(?i:qid:|\d+:)",
-    "trec": r"[^\s,;]+\s+(Q?0|[\d.]+)\s+\S+\s+[-+]?[\d.]+(\s+#.*|\s*)$",
-}
+_HEAD_BYTES = 1 << 20
+_LINE = re.compile(r"(?:\A|[\r\n])[ \t]*([^#\s][^\r\n]*)")  # neither blank nor a comment
+_JSON = re.compile(r'\{\s*("|\}|$)|\[\s*([\[\]{]|$)')
+_LETOR = re.compile(r"[-+.\d]\S*\s+(qid:|\d+:)", re.IGNORECASE)
+_TREC = re.compile(r"[^\s,;]+\s+(Q0|[\d.]+)\s+\S+\s+[-+]?[\d.]+(\s+#.*|\s*)$")
 
 
 @contextmanager
@@ -42,18 +42,30 @@ def decode(data: bytes) -> str:
     """Return the text of UTF-8, of any Unicode form with a byte-order mark, or else of Windows-1252."""
     from bs4.dammit import UnicodeDammit
 
-    return UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    return (data and UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup) or ""
 
 
 def kind_of(path: Path) -> Kind:
-    """Tell the format by content, since suffixes mislead: WANDS's .csv files hold tabs, and .txt is anything."""
-    head = read_bytes(path, 1 << 20)
+    """Tell the format by content, since suffixes mislead: a .txt file may hold any of them."""
+    head = read_bytes(path, _HEAD_BYTES)
     if head.startswith(b"PAR1"):
         return "parquet"
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         return "excel"
-    if not (first := _FIRST_LINE.search(decode(head))):
-        if len(head) == 1 << 20:  # only a LETOR header has a megabyte of comments
+    if not (lines := [match[1] for match in islice(_LINE.finditer(decode(head)), 10)]):
+        if len(head) == _HEAD_BYTES:  # only a LETOR header has a megabyte of comments
             return "letor"
         raise RerankError(f"{path} is empty. Check the step that wrote it.")
-    return next((kind for kind, shape in _TEXT_KINDS.items() if re.match(shape, first[1])), "delimited")
+    if _JSON.match(lines[0]) or re.search(r"\.(nd)?jsonl?(\.gz)?$", path.name.lower()):
+        return "json"
+    # One line proves little: the title "Round 2 of 3" has the shape of qrels.
+    if sum(bool(_LETOR.match(line)) for line in lines) >= len(lines) / 2 and not _is_table(lines):
+        return "letor"
+    if _TREC.match(lines[0]) and sum(bool(_TREC.match(line)) for line in lines) >= len(lines) / 2:
+        return "trec"
+    return "delimited"
+
+
+def _is_table(lines: list[str]) -> bool:
+    """Tell a header above rows like "3<TAB>qid:7<TAB>p1" from a stray line above LETOR rows."""
+    return not _LETOR.match(lines[0]) and lines[0].count("\t") == lines[-1].count("\t") > 0

@@ -10,6 +10,7 @@ Our files keep to what other readers accept: whole-number qids, every feature wr
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +27,7 @@ from rerank_trainer.datasets.letor_rows import LetorRows, read_rows
 
 _QUERY_KEY = "rerank-query"
 _QUERY_LINE = re.compile(r"\s*qid:([^\s:]+):\s*(.*?)(?:\*(\d+(?:\.\d+)?))?\s*", re.IGNORECASE)
-_TRAILER = re.compile(r"\s*(?:docid\s*=\s*(\S+).*|([^\t]*[^\t ]) *\t(.*)|(\S*)(.*))", re.IGNORECASE)
+_TRAILER = re.compile(r"doc_?id\s*[=:]\s*(\S+).*|([^\t]*[^\t ]) *\t\s*(.*)|(\S*)\s*(.*)", re.IGNORECASE)
 _OUR_TRAILER = re.compile(r"(?: ([^\s=]*))??(?: score=(\S+))?(?: weight=(\S+))?")
 
 
@@ -94,7 +95,7 @@ def _tagged(comments: list[str], key: str) -> list[str]:
 
 
 def _our_file(path: Path, rows: LetorRows, header: FileHeader) -> LetorFile:
-    if rows.features.shape[1] != len(header.feature_names) or rows.first_index != 1:
+    if rows.features.shape[1] != len(header.feature_names) or rows.n_entries != rows.features.size:
         raise damaged(path, f"its rows do not have the {len(header.feature_names)} features that it names")
     try:
         listed = [tuple(json.loads(line)) for line in _tagged(rows.header, _QUERY_KEY)]
@@ -147,7 +148,9 @@ def _query_ids(path: Path, rows: LetorRows) -> np.ndarray:
         raise RerankError(
             f"{side} counts {total:,} rows, but {path} has {len(rows.labels):,}. Make them agree."
         )
-    return np.repeat(np.array([str(n + 1) for n in range(len(sizes))], dtype=object), list(map(int, sizes)))
+    # With the file's name, group 1 of a training file is not taken for group 1 of a test file.
+    groups = np.array([f"{path.name}:{n + 1}" for n in range(len(sizes))], dtype=object)
+    return np.repeat(groups, list(map(int, sizes)))
 
 
 def _foreign_columns(rows: LetorRows, qids: np.ndarray) -> dict[str, Any]:
@@ -157,11 +160,12 @@ def _foreign_columns(rows: LetorRows, qids: np.ndarray) -> dict[str, Any]:
     weights = {match[1]: float(match[3]) for match in named if match[3] and float(match[3]) != 1}
     columns: dict[str, Any] = {}
     if any(rows.comments):
-        trailers = [match for comment in rows.comments if (match := _TRAILER.match(comment))]
+        trailers = [match for comment in rows.comments if (match := _TRAILER.match(comment.strip()))]
         columns["doc_ids"] = np.array([match[1] or match[2] or match[4] for match in trailers], dtype=object)
-        for qid, match in zip(qids, trailers, strict=True):
-            if qid not in texts and (text := (match[3] or match[5] or "").strip()):
-                texts[qid] = text
+        # Some files put the document's title there, so the rows of a query have to agree.
+        said = set(zip(qids, (match[3] or match[5] for match in trailers), strict=True))
+        n_texts = Counter(qid for qid, _ in said)
+        texts = {qid: text for qid, text in said if text and n_texts[qid] == 1} | texts
     if texts:
         columns["queries"] = np.array([texts.get(qid) for qid in qids], dtype=object)
     if weights:

@@ -31,7 +31,7 @@ def _number(text: np.ndarray, at: int) -> tuple[float, bool, bool, int]:
     """Return a token's value, whether it is exact as float64, whether as float32, and the token's end."""
     byte = _at(text, at)
     sign = -1.0 if byte == _MINUS else 1.0
-    at += byte == _MINUS or byte == _PLUS
+    at += (byte == _MINUS) | (byte == _PLUS)
     start, point, digits, exponent = at, -1, 0, 0
     while True:
         byte = _at(text, at)
@@ -50,7 +50,7 @@ def _number(text: np.ndarray, at: int) -> tuple[float, bool, bool, int]:
         exponent -= at - point - 1
     if byte | _LOWER_CASE == _E:
         byte = _at(text, at + 1)
-        at += 1 + (byte == _MINUS or byte == _PLUS)
+        at += 1 + ((byte == _MINUS) | (byte == _PLUS))
         first, power = at, 0
         while 0 <= _at(text, at) - _ZERO <= 9 and power < 1000:
             power = power * 10 + _at(text, at) - _ZERO
@@ -100,7 +100,7 @@ def scan(
         while True:
             byte = _at(text, at)
             if byte <= _SPACE:
-                if byte == _LF or byte == _CR:
+                if (byte == _LF) | (byte == _CR):
                     break
                 at += 1
                 continue

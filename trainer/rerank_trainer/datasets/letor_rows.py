@@ -35,11 +35,13 @@ class LetorRows:
 
     Attributes:
         first_index: The file's number for column 0 of `features`: 0 or 1.
+        n_entries: The values that the file spells out.
         header: The lines that hold only a comment.
     """
 
     features: np.ndarray
     first_index: int
+    n_entries: int
     labels: np.ndarray
     lines: np.ndarray
     qids: np.ndarray
@@ -56,7 +58,7 @@ class _Block:
     comments: list[bytes]
     header: list[bytes]
     used_indexes: np.ndarray
-    entries: tuple[np.ndarray, np.ndarray, np.ndarray]
+    entries: tuple[np.ndarray, ...]
 
 
 class _BadTokenError(Exception):
@@ -80,7 +82,8 @@ def read_rows(path: Path) -> LetorRows:
             raise RerankError(f"{path} has no rows. Check the step that wrote it.")
         used = np.concatenate([block.used_indexes for block in blocks])
         first, last = int(used.min(initial=1)), int(used.max(initial=0))
-        if n_rows * last > max(FREE_CELLS, 100 * sum(len(block.entries[1]) for block in blocks)):
+        n_entries = sum(len(block.entries[1]) for block in blocks)
+        if n_rows * last > max(FREE_CELLS, 100 * n_entries):
             raise RerankError(
                 f"{path}: {n_rows:,} rows of {last:,} features, under 1% of them present, are too sparse to "
                 "hold as a matrix. Number the features from 1 without gaps."
@@ -89,6 +92,7 @@ def read_rows(path: Path) -> LetorRows:
         rows = LetorRows(
             features=np.zeros((n_rows, last + 1 - first), np.float32),
             first_index=first,
+            n_entries=n_entries,
             labels=np.concatenate([block.labels for block in blocks]),
             lines=np.concatenate([block.lines + lines_before[n] for n, block in enumerate(blocks)]),
             qids=np.array(_texts([qid for block in blocks for qid in block.qids]), dtype=object),

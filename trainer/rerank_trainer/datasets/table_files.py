@@ -74,6 +74,12 @@ def json_text(value: object) -> str | None:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def text_frame(rows: Sequence[Sequence[str | None]], names: Sequence[str]) -> pl.DataFrame:
+    return pl.DataFrame(
+        {name: pl.Series([row[n] for row in rows], dtype=pl.String) for n, name in enumerate(names)}
+    )
+
+
 def records_table(path: Path, records: list[Any], lines: list[int] | None) -> Table:
     positions, unit = pl.Series(lines or range(1, len(records) + 1)), "line" if lines else "record"
     for position, record in zip(positions, records, strict=True):
@@ -82,11 +88,14 @@ def records_table(path: Path, records: list[Any], lines: list[int] | None) -> Ta
     keys = dict.fromkeys(chain.from_iterable(records))
     if len(keys) > 20_000:
         raise RerankError(f"{path}: the records have {len(keys):,} different keys; expected one per column.")
-    columns = [
-        pl.Series(json_text(key), [json_text(record.get(key)) for record in records], pl.String)
-        for key in keys
-    ]
+    columns = {str(json_text(key)): _json_column([record.get(key) for record in records]) for key in keys}
     return Table(path, "JSON records", pl.DataFrame(columns), positions, unit)
+
+
+def _json_column(values: list[object]) -> pl.Series:
+    if any(isinstance(value, list | dict) for value in values):
+        return pl.Series(values, dtype=pl.Object)  # an error only if the column is used
+    return pl.Series(map(json_text, values), dtype=pl.String)
 
 
 def _parquet(path: Path) -> Table:
@@ -131,7 +140,7 @@ def _spreadsheet(path: Path, options: TableOptions) -> Table:
 
 def _delimited(path: Path, options: TableOptions) -> Table:
     text = read_text(path, options.encoding)
-    if "\0" in text[:1000]:
+    if text[:1000].count("\0") > 3:
         raise RerankError(f"{path} is not text in a known format. If it is UTF-16, add --encoding utf-16-le.")
 
     def fit(separator: str) -> tuple[int, int]:
@@ -140,7 +149,7 @@ def _delimited(path: Path, options: TableOptions) -> Table:
 
     separator = max(_SEPARATORS, key=fit)
     try:
-        # Space after a comma would hide an opening quote. Strictness keeps a stray quote from swallowing rows.
+        # Space after a comma would hide an opening quote. `strict` keeps a stray quote from eating rows.
         rows = _split(path, text, delimiter=separator, skipinitialspace=True, strict=True)
         frame, lines = _below_header(f"{path}, line", rows, options)
     except _QuoteError:
@@ -161,6 +170,8 @@ def _split(path: Path, text: str, **dialect: Any) -> Iterator[Row]:
     line = 1
     try:
         for cells in reader:
+            if reader.line_num > line and dialect.get("strict") and _spans_rows(cells, dialect["delimiter"]):
+                raise csv.Error("a quote runs on into the next rows")
             if "".join(cells).strip():
                 yield line, cells
             line = reader.line_num + 1
@@ -169,6 +180,11 @@ def _split(path: Path, text: str, **dialect: Any) -> Iterator[Row]:
             f"{path}, line {line}: cannot split the row ({error}). "
             "Put a cell that holds quotes inside quotes, and double its own."
         ) from error
+
+
+def _spans_rows(cells: list[str], separator: str) -> bool:
+    """Tell whether two stray quotes in unquoted TSV have made one cell of the rows between them."""
+    return separator == "\t" and any(re.search(r"\t[^\t\r\n]*[\r\n]", cell) for cell in cells)
 
 
 def _find_header(rows: Sequence[Row], options: TableOptions) -> tuple[tuple[int, int], int]:
@@ -189,7 +205,6 @@ def _below_header(where: str, rows: Iterator[Row], options: TableOptions) -> tup
     at = _find_header(top, options)[1]
     header = top[at][1]
     names, width = _distinct(header), len(header)
-    schema = dict.fromkeys(names, pl.String)
     frames, positions, batch = [], [], []
     for position, cells in chain(top[at + 1 :], rows):
         if len(cells) != width:
@@ -206,9 +221,9 @@ def _below_header(where: str, rows: Iterator[Row], options: TableOptions) -> tup
         positions.append(position)
         batch.append(cells)
         if len(batch) * width > 100_000:  # Python's strings are several times the size of a column's
-            frames.append(pl.DataFrame(batch, schema, orient="row"))
+            frames.append(text_frame(batch, names))
             batch = []
-    frames.append(pl.DataFrame(batch, schema, orient="row"))
+    frames.append(text_frame(batch, names))
     return pl.concat(frames), pl.Series(positions, dtype=pl.Int64)
 
 

@@ -36,11 +36,13 @@ class TableOptions:
 
 @dataclass(frozen=True)
 class Table:
-    """Attributes:
-    positions: Each row's line or row number in the file, from 1.
-    unit: What `positions` counts.
-    separator: Of delimited text.
-    metadata: Of a Parquet file.
+    """The rows below a file's header.
+
+    Attributes:
+        positions: Each row's line or row number in the file, from 1.
+        unit: What `positions` counts.
+        separator: Of delimited text.
+        metadata: Of a Parquet file.
     """
 
     path: Path
@@ -60,16 +62,21 @@ class Table:
     def text(self, name: str) -> pl.Series:
         """Return a column without the space around its cells. An empty cell is null."""
         column = self.frame.get_column(name)
-        if column.dtype.is_nested() or column.dtype == pl.Binary:
+        if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object):
             raise RerankError(
-                f'{self.path}: column "{name}" holds {column.dtype}. Give each value its own row.'
+                f'{self.path}: column "{name}" is neither text nor numbers. Give each cell one value.'
             )
-        if column.dtype.is_float():  # pandas turns whole-number ids into floats when one is missing
-            return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+        if column.dtype.is_float():
+            column = column.fill_nan(None)
         column = column.cast(pl.String).str.strip_chars()
         if self.separator:  # the apostrophe that keeps a spreadsheet from running the cell as a formula
             column = column.str.replace(r"^'('*[-=+@])", "${1}")
         return column.replace("", None)
+
+    def ids(self, name: str) -> pl.Series:
+        """Return a column as text, undoing the "7.0" that pandas makes of every id when one is missing."""
+        ids = self.text(name)
+        return ids.str.strip_suffix(".0") if ids.str.contains(r"^(0|[1-9]\d*)\.0$").all() else ids
 
     def numbers(self, name: str, *, decimal_comma: bool) -> tuple[pl.Series, pl.Series]:
         """Return a column as Float64, and the text of its cells that are neither numbers nor missing."""

@@ -28,7 +28,7 @@ def write_judgments(judgments: Judgments, path: Path, to: Format | None = None) 
 
 
 def workbench_document(table: pl.DataFrame, name: str) -> dict[str, Any]:
-    """Return the body of an import. The Workbench knows queries by text, so ids that share one are merged."""
+    """Return the body of an import. Text is its only key, so queries that share one are merged."""
     if (nameless := table.filter(pl.col("query").is_null())).height:
         raise RerankError(
             f"{nameless['where'][0]}: query {nameless['query_id'][0]} has no text, which the Workbench needs. "

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rerank_server.core.errors import RerankError
+from rerank_trainer.datasets.columns import KNOWN_NAMES, fold
 from rerank_trainer.judgments.source import Rating
 
 Document = dict[str, Any]
@@ -15,7 +16,7 @@ _TEXT_PARAMETERS = ("query", "query_string", "query_text", "keywords", "q")
 
 def recognise(document: object) -> tuple[str, Reader] | None:
     """Return the format's name and its reader, or None for what may be a record of a table."""
-    if not isinstance(document, dict):
+    if not isinstance(document, dict) or len(KNOWN_NAMES.intersection(map(fold, document))) >= 3:
         return None
     for key, found in _FORMATS.items():
         if isinstance(document.get(key), list | dict):
@@ -38,7 +39,7 @@ def workbench(document: Document, where: str) -> Iterator[Rating]:
     for entry, place in _each(document, "judgmentRatings", where):
         if "ratings" not in entry and "failures" not in entry:
             raise RerankError(
-                f'{place} has no "ratings". A search of the judgment lists leaves them out: GET the list by id.'
+                f'{place} has no "ratings". A search of the lists leaves them out: GET the list by id.'
             )
         yield from _ratings(entry, place, entry.get("query"), "docId")
         for failure, failure_place in _each(entry, "failures", place, optional=True):

@@ -89,6 +89,9 @@ def average(rows: pl.DataFrame, key: str = "query_id") -> pl.DataFrame:
 def _identify_queries(rows: pl.DataFrame) -> pl.DataFrame:
     """Give every row a `query_id`, and every id one text."""
     query_id, query = pl.col("query_id"), pl.col("query")
+    # Text that looks the same is the same query, though macOS or a web page spells it with other characters.
+    usual = query.str.normalize("NFC").str.replace_all("\u00a0", " ", literal=True)
+    rows = rows.with_columns(usual, query_id=pl.when(query_id == query).then(usual).otherwise(query_id))
     named = rows.drop_nulls(["query_id", "query"]).unique(
         ["file", "query_id", "query"], keep="first", maintain_order=True
     )
@@ -97,7 +100,7 @@ def _identify_queries(rows: pl.DataFrame) -> pl.DataFrame:
         one, other = clashes.filter(query_id == clashes["query_id"][0]).head(2).rows(named=True)
         raise RerankError(
             f'{other["where"]}: query {other["query_id"]} is "{other["query"]}", but "{one["query"]}" at '
-            f"{one['where']}. Correct it, or tell queries apart by text: give --query-id-column the text column."
+            f"{one['where']}. Correct it, or tell queries apart by text with --query-id-column TEXT_COLUMN."
         )
     rows = rows.with_columns(query.fill_null(_first_known(query, query_id, "file")))
     if named.select(query.n_unique().over("query_id").max() > 1).item():

@@ -19,9 +19,10 @@ _ID_AND_TEXT = re.compile(r"^(\S+?)[\t:](.*)", re.MULTILINE)
 
 
 def sibling_queries(path: Path) -> Path | None:
-    """Return the queries file where BEIR or WANDS puts it, if it is there."""
+    """Return the queries file where BEIR, WANDS or our TREC export puts it, if it is there."""
     folder = path.absolute().parent
-    places = [folder.parent / "queries.jsonl"] if folder.name == "qrels" else []
+    places = [path.with_suffix(".queries.tsv")]
+    places += [folder.parent / "queries.jsonl"] if folder.name == "qrels" else []
     places += [folder / "queries.jsonl", folder / "query.csv"]
     candidates = (place.with_name(place.name + gz) for place in places for gz in ("", ".gz"))
     return next(filter(Path.is_file, candidates), None)
@@ -58,7 +59,7 @@ def _read_texts(path: Path, encoding: str | None) -> dict[str, str]:
     queries = table.find("query") or by_name.get("text") or by_name.get("title")
     if ids is None or queries is None:
         raise RerankError(f'{path}: expected TREC topics, or a table with columns "query_id" and "query".')
-    pairs = pl.DataFrame({"id": table.text(ids), "text": table.text(queries)})
+    pairs = pl.DataFrame({"id": table.ids(ids), "text": table.text(queries)})
     changed = pairs.select(pl.col("text") != pl.col("text").drop_nulls().first().over("id")).to_series()
     table.refuse(changed & pairs["id"].is_not_null(), ids, "an earlier row gives this id another text")
     return dict(pairs.drop_nulls().iter_rows())

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import polars as pl
 
-from rerank_trainer.datasets.table_files import json_text
+from rerank_server.core.errors import RerankError
+from rerank_trainer.datasets.table_files import json_text, text_frame
 from rerank_trainer.datasets.tables import MISSING
 
 
@@ -35,8 +36,14 @@ class Rating(NamedTuple):
 
 
 def rating_rows(ratings: Iterable[Rating]) -> pl.DataFrame:
-    cells = [[json_text(value) for value in rating] for rating in ratings]
-    rows = pl.DataFrame(cells, dict.fromkeys(Rating._fields, pl.String), orient="row")
+    cells = []
+    for rating in ratings:
+        if any(isinstance(value, list | dict) for value in rating):
+            raise RerankError(
+                f"{rating.where}: expected the query, the id and the grade to be single values."
+            )
+        cells.append([json_text(value) for value in rating])
+    rows = text_frame(cells, Rating._fields)
     text = pl.col("grade")
     number = text.cast(pl.Float64, strict=False)
     return rows.select(pl.all().str.strip_chars().replace("", None)).with_columns(

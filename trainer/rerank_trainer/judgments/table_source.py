@@ -19,13 +19,13 @@ def table_source(table: Table, options: TableOptions) -> Source:
     if (doc := table.find("doc", options.doc_column)) is None:
         raise no_column(table.path, columns, "doc")
     grades = _grade_columns(table, options)
-    doc_ids = table.text(doc)
+    doc_ids = table.ids(doc)
     rounded = doc_ids.str.contains(r"^\d[.,]\d+E\+\d+$")
     table.refuse(rounded, doc, "a spreadsheet has rounded this id. Export it again with the column as text")
     nothing = pl.lit(None, pl.String)
     rows = table.positions.to_frame("position").select(
         where=pl.lit(f"{table.path}, {table.unit} ") + pl.col("position").cast(pl.String),
-        query_id=nothing if query_id is None else table.text(query_id),
+        query_id=nothing if query_id is None else table.ids(query_id),
         query=nothing if query is None else table.text(query),
         doc_id=doc_ids,
     )
