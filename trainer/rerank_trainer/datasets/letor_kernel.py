@@ -19,16 +19,46 @@ _A, _D, _E, _I, _N, _Q = b"adeinq"
 _LOWER_CASE = 32
 _POWERS = np.array([float(10**n) for n in range(80)])
 
+# Nothing here allocates, and counting references to `text` in every call would take a third of the time.
+_uncounted = kernel(_nrt=False)
+_inlined = kernel(_nrt=False, forceinline=True)
 
-@kernel(inline="always")
+
+@_inlined
 def _at(text: np.ndarray, position: int) -> int:
     # An unsigned index spares numba's test for negative ones.
     return np.int64(text[np.uint64(position)])  # type: ignore[return-value]
 
 
-@kernel
+@_inlined
+def _digits(text: np.ndarray, at: int, number: int) -> tuple[int, int]:
+    """Append the digits at `at` to `number`, which wraps around after 18. Return it and their end."""
+    while _ZERO <= _at(text, at) <= _ZERO + 9:
+        number = number * 10 + _at(text, at) - _ZERO
+        at += 1
+    return number, at
+
+
+@_inlined
+def _plain_number(text: np.ndarray, start: int) -> tuple[float, bool, int]:
+    """Return the value, whether it is exact, and the end of what most numbers are: a short decimal."""
+    digits, at = _digits(text, start, 0)
+    if negative := at == start and _at(text, at) == _MINUS:
+        start += 1
+        digits, at = _digits(text, start, 0)
+    n_whole, n_decimals = at - start, 0
+    if _at(text, at) == _POINT:
+        digits, end = _digits(text, at + 1, digits)
+        n_decimals, at = end - at - 1, end
+    if _at(text, at) > _SPACE or not 0 < n_whole + n_decimals <= 15:
+        return 0.0, False, at
+    value = digits / _POWERS[np.uint64(n_decimals)]
+    return -value if negative else value, True, at
+
+
+@_uncounted
 def _number(text: np.ndarray, at: int) -> tuple[float, bool, bool, int]:
-    """Return a token's value, whether it is exact as float64, whether as float32, and the token's end."""
+    """Return any token's value, whether it is exact as float64, whether as float32, and its end."""
     byte = _at(text, at)
     sign = -1.0 if byte == _MINUS else 1.0
     at += (byte == _MINUS) | (byte == _PLUS)
@@ -70,7 +100,7 @@ def _number(text: np.ndarray, at: int) -> tuple[float, bool, bool, int]:
     return value, False, np.float32(value * (1 - 1e-15)) == np.float32(value * (1 + 1e-15)), at
 
 
-@kernel
+@_uncounted
 def scan(
     text: np.ndarray,
     rows: np.ndarray,
@@ -108,13 +138,8 @@ def scan(
                 break
             token, index = at, 0
             if start >= 0:
-                while 0 <= byte - _ZERO <= 9:
-                    index = index * 10 + byte - _ZERO
-                    if index > MAX_INDEX:
-                        return INDEX_TOO_LARGE, token, line, n_rows, n_entries, n_deferred
-                    at += 1
-                    byte = _at(text, at)
-                if at == token or byte != _COLON:
+                index, at = _digits(text, token, 0)
+                if at == token or _at(text, at) != _COLON:
                     if not (
                         qid_start < 0
                         and _at(text, token) | _LOWER_CASE == _Q
@@ -128,11 +153,16 @@ def scan(
                         at += 1
                     qid_end = at
                     continue
-                if line_of_index[index] == line:
+                if index > MAX_INDEX or at - token > 18:
+                    return INDEX_TOO_LARGE, token, line, n_rows, n_entries, n_deferred
+                if line_of_index[np.uint64(index)] == line:
                     return REPEATED_INDEX, token, line, n_rows, n_entries, n_deferred
-                line_of_index[index] = line
+                line_of_index[np.uint64(index)] = line
                 token = at = at + 1
-            value, exact_as_double, exact_as_single, at = _number(text, at)
+            value, exact_as_double, at = _plain_number(text, token)
+            exact_as_single = exact_as_double
+            if not exact_as_double:
+                value, exact_as_double, exact_as_single, at = _number(text, token)
             if start < 0:
                 start = token
                 labels[n_rows] = value if exact_as_double else np.nan
@@ -141,8 +171,8 @@ def scan(
                 deferred[n_deferred, 0] = n_entries
                 deferred[n_deferred, 1] = token
                 n_deferred += 1
-            indexes[n_entries] = index
-            values[n_entries] = value
+            indexes[np.uint64(n_entries)] = index
+            values[np.uint64(n_entries)] = value
             n_entries += 1
         comment_start = at
         while _at(text, at) != _LF and _at(text, at) != _CR:
@@ -168,3 +198,16 @@ def scatter(ends: np.ndarray, indexes: np.ndarray, values: np.ndarray, first: in
         for entry in range(start, ends[row]):
             out[row, indexes[entry] - first] = values[entry]
         start = ends[row]
+
+
+@kernel
+def copy_spans(text: np.ndarray, starts: np.ndarray, ends: np.ndarray, out: np.ndarray) -> int:
+    """Copy the spans to `out`, each followed by a line feed, and return the bytes written."""
+    size = 0
+    for span in range(len(starts)):
+        for at in range(starts[span], ends[span]):
+            out[size] = text[at]
+            size += 1
+        out[size] = _LF
+        size += 1
+    return size

@@ -5,7 +5,7 @@ import io
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,11 +54,13 @@ class _Block:
     n_lines: int
     lines: np.ndarray
     labels: np.ndarray
-    qids: list[bytes]
-    comments: list[bytes]
-    header: list[bytes]
+    qids: bytes
+    comments: bytes
+    header: bytes
     used_indexes: np.ndarray
-    entries: tuple[np.ndarray, ...]
+    ends: np.ndarray
+    indexes: np.ndarray
+    values: np.ndarray
 
 
 class _BadTokenError(Exception):
@@ -82,7 +84,7 @@ def read_rows(path: Path) -> LetorRows:
             raise RerankError(f"{path} has no rows. Check the step that wrote it.")
         used = np.concatenate([block.used_indexes for block in blocks])
         first, last = int(used.min(initial=1)), int(used.max(initial=0))
-        n_entries = sum(len(block.entries[1]) for block in blocks)
+        n_entries = sum(len(block.values) for block in blocks)
         if n_rows * last > max(FREE_CELLS, 100 * n_entries):
             raise RerankError(
                 f"{path}: {n_rows:,} rows of {last:,} features, under 1% of them present, are too sparse to "
@@ -95,15 +97,19 @@ def read_rows(path: Path) -> LetorRows:
             n_entries=n_entries,
             labels=np.concatenate([block.labels for block in blocks]),
             lines=np.concatenate([block.lines + lines_before[n] for n, block in enumerate(blocks)]),
-            qids=np.array(_texts([qid for block in blocks for qid in block.qids]), dtype=object),
-            comments=_texts([comment for block in blocks for comment in block.comments]),
-            header=_texts([comment for block in blocks for comment in block.header]),
+            qids=np.array(_texts(block.qids for block in blocks), dtype=object),
+            comments=_texts(block.comments for block in blocks),
+            header=_texts(block.header for block in blocks),
         )
         # Each block is let go as its rows are written, so the blocks and the matrix are never both whole.
         row, writes = 0, []
         while blocks:
             block = blocks.popleft()
-            writes.append(pool.submit(scanner.scatter, *block.entries, first, rows.features[row:]))
+            writes.append(
+                pool.submit(
+                    scanner.scatter, block.ends, block.indexes, block.values, first, rows.features[row:]
+                )
+            )
             row += len(block.labels)
         for write in writes:
             write.result()
@@ -149,11 +155,13 @@ def _scan(text: bytes) -> _Block:
         n_lines=n_lines,
         lines=rows[:, scanner.LINE].copy(),
         labels=labels,
-        qids=_slices(text, rows[:, scanner.QID_START], rows[:, scanner.QID_END]),
-        comments=_slices(text, rows[:, scanner.COMMENT_START] + 1, rows[:, scanner.END]),
-        header=_slices(text, header[:, scanner.COMMENT_START] + 1, header[:, scanner.END]),
+        qids=_spans(text, rows[:, scanner.QID_START], rows[:, scanner.QID_END]),
+        comments=_spans(text, rows[:, scanner.COMMENT_START] + 1, rows[:, scanner.END]),
+        header=_spans(text, header[:, scanner.COMMENT_START] + 1, header[:, scanner.END]),
         used_indexes=np.flatnonzero(line_of_index),
-        entries=(rows[:, scanner.ENTRIES_END].copy(), indexes[:n_entries].copy(), values[:n_entries].copy()),
+        ends=rows[:, scanner.ENTRIES_END].copy(),
+        indexes=indexes[:n_entries].copy(),
+        values=values[:n_entries].copy(),
     )
 
 
@@ -170,9 +178,11 @@ def _float(text: bytes, position: int) -> float:
         raise _BadTokenError(text, position, advice) from None
 
 
-def _slices(text: bytes, starts: np.ndarray, ends: np.ndarray) -> list[bytes]:
-    return [text[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+def _spans(text: bytes, starts: np.ndarray, ends: np.ndarray) -> bytes:
+    """Return one span a line: cutting them apart later is quicker than slicing each in Python."""
+    out = np.empty(len(text), np.uint8)
+    return out[: scanner.copy_spans(np.frombuffer(text, np.uint8), starts.copy(), ends.copy(), out)].tobytes()
 
 
-def _texts(parts: list[bytes]) -> list[str]:
-    return decode(b"\n".join(parts)).split("\n") if parts else []
+def _texts(parts: Iterable[bytes]) -> list[str]:
+    return decode(b"".join(parts)).split("\n")[:-1]

@@ -31,7 +31,7 @@ def workbench_document(table: pl.DataFrame, name: str) -> dict[str, Any]:
     """Return the body of an import. Text is its only key, so queries that share one are merged."""
     if (nameless := table.filter(pl.col("query").is_null())).height:
         raise RerankError(
-            f"{nameless['where'][0]}: query {nameless['query_id'][0]} has no text, which the Workbench needs. "
+            f"{nameless['where'][0]}: query {nameless['query_id'][0]} has no text for the Workbench. "
             "Name a file of query texts with --queries."
         )
     ratings = pl.struct(docId="doc_id", rating=_GRADE_TEXT).alias("ratings")  # it refuses a JSON number
