@@ -50,7 +50,9 @@ class PipelineConfig(_Section):
     name: Name | None = Field(None, description="INDEX-rerank by default.")
     window: int = Field(100, ge=1, le=1000, description="How many of the top hits are reranked.")
     timeout_ms: int = Field(200, ge=1, le=60_000, description="How long a search waits for the server.")
-    server: Name = Field("default", description="Which of the cluster's server addresses to call.")
+    server_address: str | None = Field(
+        None, pattern=r"^\S+:\d+$", description="Where nodes reach the server; its own host:port by default."
+    )
 
 
 class ServerConfig(_Section):
@@ -146,7 +148,8 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     config._path = path
     if FIRST_STAGE in config.models:
         raise RerankError(
-            f"{path}, models.{FIRST_STAGE}: this name is built in, for the engine's own score. Choose another."
+            f"{path}, models.{FIRST_STAGE}: this name is built in, for the engine's own score. "
+            "Choose another."
         )
     try:
         config.feature_set  # noqa: B018
@@ -161,7 +164,9 @@ def _describe_yaml_error(path: Path, error: Exception) -> str:
     problem = str(getattr(error, "problem", None) or getattr(error, "reason", error)).partition(
         " with value "
     )[0]
-    return f'{path}{f", line {mark.line + 1}" if mark else ""}: this is not valid YAML: {problem}. Check the indents, and put quotes around "{{{{query}}}}" and "${{NAME}}".'
+    where = f"{path}, line {mark.line + 1}" if mark else path
+    advice = 'Check the indents, and put quotes around "{{query}}" and "${NAME}".'
+    return f"{where}: this is not valid YAML: {problem}. {advice}"
 
 
 def _plain(value: Any, where: str, budget: Iterator[int], depth: int) -> Any:

@@ -1,6 +1,7 @@
 """Reads feature values from an array, a dict of columns, or a pandas or Polars data frame."""
 
 import hashlib
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,7 +13,15 @@ from rerank_server.core.errors import FeatureMismatchError, RerankError, suggest
 
 @lru_cache(maxsize=2**16)
 def category_code(text: str) -> int:
-    """Return a hash of 24 bits, which float32 holds exactly. So no vocabulary has to travel with features."""
+    """Return 24 bits, which float32 holds exactly, so that no vocabulary has to travel with features.
+
+    A small whole number is its own code, whether it comes as a number or as text. Other text is hashed.
+
+    >>> category_code("12"), category_code("012") == 12
+    (12, False)
+    """
+    if re.fullmatch(r"0|[1-9][0-9]{0,6}", text):
+        return int(text)
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=3).digest()
     return int.from_bytes(digest, "little")
 

@@ -24,14 +24,15 @@ def validated(schema: TypeAdapter[T], value: Any, where: str) -> T:
 def _describe(error: Mapping[str, Any], schema: TypeAdapter[Any]) -> str:
     """Never quotes the value, which may be a secret."""
     if error["type"] == "extra_forbidden":
-        return f"unknown key. {suggest(str(error['loc'][-1]), _keys_at(schema.json_schema(), error['loc'][:-1]))}"
+        *path, key = error["loc"]
+        return f"unknown key. {suggest(str(key), _keys_at(schema.json_schema(), path))}"
     if error["type"] in ("model_type", "dict_type"):
         return "expected keys with values."
     message = str(error["msg"]).removeprefix("Value error, ")
     return f"{message[0].lower()}{message[1:]}."
 
 
-def _keys_at(root: dict[str, Any], path: tuple[Any, ...]) -> list[str]:
+def _keys_at(root: dict[str, Any], path: list[Any]) -> list[str]:
     def objects(schema: dict[str, Any]) -> list[dict[str, Any]]:
         if "$ref" in schema:
             return objects(root["$defs"][schema["$ref"].rpartition("/")[2]])
@@ -45,8 +46,16 @@ def _keys_at(root: dict[str, Any], path: tuple[Any, ...]) -> list[str]:
                 schema for schema in found if next(iter(schema.get("properties", ())), None) == key[1:-1]
             ]
         else:
-            inner = [
-                schema.get("properties", {}).get(key, schema.get("additionalProperties")) for schema in found
+            found = [
+                each for schema in found for inner in _schemas_under(schema, key) for each in objects(inner)
             ]
-            found = [each for schema in inner if isinstance(schema, dict) for each in objects(schema)]
     return [key for schema in found for key in schema.get("properties", ())]
+
+
+def _schemas_under(schema: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    inner = [
+        schema.get("properties", {}).get(key),
+        schema.get("additionalProperties"),
+        *schema.get("patternProperties", {}).values(),
+    ]
+    return [each for each in inner if isinstance(each, dict)]

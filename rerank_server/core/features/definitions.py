@@ -8,8 +8,9 @@ import numpy as np
 from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
 from rerank_server.core.errors import FeatureMismatchError
-from rerank_server.core.features.fields import parse_number, read_field, reduce_values
+from rerank_server.core.features.fields import read_field, reduce_values
 from rerank_server.core.features.terms import count_shared, split_terms
+from rerank_server.core.parsing import parse_number
 from rerank_server.core.request import FieldKind, RankRequest
 from rerank_server.core.tables import category_code
 from rerank_server.core.templates import QueryTemplate
@@ -163,8 +164,8 @@ class RelativeFeature(Definition):
         """Return each value over the window's largest size, its rank from 1, or its standard score.
 
         >>> values = np.array([2.0, 8.0, np.nan, 2.0])
-        >>> [RelativeFeature(relative="x", form=form).compare(values, values).tolist() for form in ("ratio", "rank")]
-        [[0.25, 1.0, nan, 0.25], [2.0, 1.0, nan, 2.0]]
+        >>> RelativeFeature(relative="x", form="rank").compare(values, values).tolist()
+        [2.0, 1.0, nan, 2.0]
         """
         known = np.sort(window[np.isfinite(window)]).astype(
             np.float64

@@ -1,13 +1,10 @@
 """Reads a request's document fields, one value per candidate."""
 
-import datetime
-import math
-from contextlib import suppress
-
 import numpy as np
 
 from rerank_server.core.errors import FeatureMismatchError
 from rerank_server.core.jit import kernel
+from rerank_server.core.parsing import parse_date, parse_number
 from rerank_server.core.request import FieldKind, FieldValues, RankRequest
 
 REDUCTIONS = ("mean", "min", "max", "sum", "first")
@@ -18,32 +15,16 @@ def read_field(request: RankRequest, path: str, kind: FieldKind) -> FieldValues:
         return found
     if not request.whole_documents:
         raise FeatureMismatchError(
-            f'The model reads the field "{path}" as {kind}, which the request lacks. Run `rerank deploy` again.'
+            f'The model reads the field "{path}" as {kind}, which the request lacks. '
+            "Run `rerank deploy` again."
         )
     absent = FieldValues(np.zeros(len(request.ids), np.int32), [])
     # A document has no `.keyword`: that is the index's name for the same values.
     counts, texts = request.fields.get((path, "text")) or request.fields.get(
         (path.removesuffix(".keyword"), "text"), absent
     )
-    parse = {"number": parse_number, "date": _parse_date}.get(kind)
+    parse = {"number": parse_number, "date": parse_date}.get(kind)
     return FieldValues(counts, np.array([parse(text) for text in texts], np.float64) if parse else texts)
-
-
-def parse_number(text: str) -> float:
-    """Return NaN for what is no number."""
-    with suppress(ValueError):
-        return float({"true": "1", "false": "0"}.get(text, text))
-    return math.nan
-
-
-def _parse_date(text: str) -> float:
-    """Read what OpenSearch's default date format does: ISO 8601, in UTC unless it says, or milliseconds."""
-    if text.isdigit() and len(text) != 4:
-        return parse_number(text)
-    with suppress(ValueError):
-        moment = datetime.datetime.fromisoformat(text + "-01-01"[max(len(text) - 4, 0) :])
-        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() * 1000
-    return parse_number(text)
 
 
 def reduce_values(counts: np.ndarray, values: object, reduction: str) -> np.ndarray:

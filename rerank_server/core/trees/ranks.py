@@ -4,6 +4,7 @@ Rank 0 means missing. Any other value has rank 1 plus the number of thresholds b
 `value <= thresholds[i]` is the same as `1 <= rank <= i + 1`.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -35,11 +36,16 @@ def search_tables(thresholds: Sequence[np.ndarray], dtype: DTypeLike) -> np.ndar
     return aligned(tables)
 
 
-def aligned(array: np.ndarray) -> np.ndarray:
-    """Copy an array to the start of a cache line, so that no vector straddles two."""
-    spare = np.empty(array.nbytes + 64, dtype=np.uint8)
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """Return an array that starts a cache line, so that no vector straddles two."""
+    n_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.empty(n_bytes + 64, dtype=np.uint8)
     start = -spare.ctypes.data % 64
-    copy = spare[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    return spare[start : start + n_bytes].view(dtype).reshape(shape)
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 

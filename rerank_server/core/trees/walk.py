@@ -62,7 +62,8 @@ def add_contributions(
     for root in roots:
         for row in range(len(features)):
             at = root
-            while (feature := nodes[at]["feature"]) != LEAF:
+            while nodes[at]["feature"] != LEAF:
+                feature = nodes[at]["feature"]
                 child = root + _child(nodes[at], features[row, feature], categories)
                 contributions[row, feature] += means[child] - means[at]
                 at = child

@@ -7,7 +7,7 @@ from typing import Literal
 
 from rerank_server.core.errors import RerankError, suggest
 
-Role = Literal["query_id", "query", "doc", "grade", "label", "weight", "split"]
+Role = Literal["query_id", "query", "doc", "grade", "label", "weight", "split", "time"]
 
 _GRADES = "grade label relevance rel judgment judgement escilabel relevancegrade relevancelabel relevancy"
 
@@ -28,6 +28,7 @@ NAMES: dict[Role, tuple[str, ...]] = {
     "label": ("label grade", _GRADES, "target y relevant isrelevant", "rating"),
     "weight": ("weight sampleweight",),
     "split": ("split",),
+    "time": ("querytime",),
 }
 KNOWN_NAMES = frozenset(name for tiers in NAMES.values() for tier in tiers for name in tier.split())
 

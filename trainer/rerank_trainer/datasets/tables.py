@@ -7,12 +7,19 @@ from pathlib import Path
 import polars as pl
 
 from rerank_server.core.errors import RerankError
+from rerank_server.core.parsing import parse_date
 from rerank_trainer.datasets.columns import KNOWN_NAMES, Role, find_column, fold
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
 
 _WITH_POINT = r"^[-+]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?(e[-+]?\d+)?$"
 _WITH_COMMA = r"^[-+]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?(e[-+]?\d+)?$"
+
+_SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["valid", "validation", "val", "vali", "dev"], "valid"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,26 @@ class Table:
         """Return a column as text, undoing the "7.0" that pandas makes of every id when one is missing."""
         ids = self.text(name)
         return ids.str.strip_suffix(".0") if ids.str.contains(r"^(0|[1-9]\d*)\.0$").all() else ids
+
+    def splits(self, name: str) -> pl.Series:
+        """Return a column as "train", "valid" or "test"."""
+        names = self.text(name).str.to_lowercase()
+        self.refuse(~names.is_in(list(_SPLITS)), name, "expected train, valid or test. Or rename the column")
+        return names.replace(_SPLITS)
+
+    def times_ms(self, name: str) -> pl.Series:
+        """Return a column of dates as milliseconds since 1970. 01/02/2024 could be either month."""
+        texts = self.text(name)
+        known = texts.drop_nulls().unique()
+        times = texts.replace_strict(
+            known, pl.Series(map(parse_date, known), dtype=pl.Float64), return_dtype=pl.Float64
+        )
+        self.refuse(
+            ~times.is_between(1e11, 1e14),
+            name,
+            "expected a date such as 2024-03-01T09:30:00Z, or milliseconds since 1970",
+        )
+        return times.cast(pl.Int64)
 
     def numbers(self, name: str, *, decimal_comma: bool) -> tuple[pl.Series, pl.Series]:
         """Return a column as Float64, and the text of its cells that are neither numbers nor missing."""

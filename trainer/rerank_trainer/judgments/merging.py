@@ -7,7 +7,7 @@ import polars as pl
 
 from rerank_server.core.errors import RerankError
 from rerank_trainer.judgments.grades import resolve_words
-from rerank_trainer.judgments.source import Source
+from rerank_trainer.judgments.source import CONTEXT_PREFIX, Source
 
 MERGED = "repeat of a query and document, merged into the mean grade"
 N_EXAMPLES = 3
@@ -33,7 +33,7 @@ class Judgments:
         table: One row per `query_id` and `doc_id`, in order of first appearance. `query_id` is the file's
             id, or else the text. `query` is null where no text is known. `grade` is finite, on the source's
             scale. `where` cites the row's first appearance. `weight` and `split` (train, valid, test or
-            null) are present if a source has them.
+            null), `time_ms` and `context.KEY` columns are present if a source has them.
         sources: Each file, and how it was understood.
         words: The grade that each word was given.
     """
@@ -67,10 +67,11 @@ def merge(sources: Sequence[Source], grade_map: Mapping[str, float] | None = Non
         raise RerankError(f"Found no judgments in {described}.{reasons} Check the file and its columns.")
     if (huge := rows.filter(pl.col("grade").abs() > 1e30)).height:
         raise RerankError(f"{huge['where'][0]}: the grade is {huge['grade'][0]:g}; expected a finite number.")
-    rows = _identify_queries(rows)
+    context = [name for name in rows.columns if name.startswith(CONTEXT_PREFIX)]
+    rows = _separate_contexts(_identify_queries(rows), context)
     first = drop(rows, MERGED, ~pl.struct("query_id", "doc_id").is_first_distinct())
     table = average(rows) if first.height < rows.height else rows
-    optional = [name for name in ("weight", "split") if name in table.columns]
+    optional = [name for name in ("weight", "split", "time_ms", *context) if name in table.columns]
     table = table.select("query_id", "query", "doc_id", "grade", *optional, "where")
     if "weight" in optional:
         table = table.with_columns(pl.col("weight").fill_null(1.0))
@@ -112,6 +113,17 @@ def _identify_queries(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(
         query_id=pl.coalesce(query_id, _first_known(query_id, query), query),
         query=pl.coalesce(query, _first_known(query, query_id)),
+    )
+
+
+def _separate_contexts(rows: pl.DataFrame, context: list[str]) -> pl.DataFrame:
+    """One query in two contexts is two lists, which may well be graded differently."""
+    if not context:
+        return rows
+    query_id, label = pl.col("query_id"), pl.concat_str(pl.col(context).fill_null(""), separator=", ")
+    varies = label.n_unique().over(query_id) > 1
+    return rows.with_columns(
+        query_id=pl.when(varies).then(pl.format("{} [{}]", query_id, label)).otherwise(query_id)
     )
 
 

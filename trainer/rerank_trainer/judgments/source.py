@@ -10,6 +10,8 @@ from rerank_server.core.errors import RerankError
 from rerank_trainer.datasets.table_files import json_text, text_frame
 from rerank_trainer.datasets.tables import MISSING
 
+CONTEXT_PREFIX = "context."
+
 
 @dataclass(frozen=True)
 class Source:
@@ -18,7 +20,8 @@ class Source:
     Attributes:
         description: The file and how it was understood.
         rows: `where`, `query_id`, `query`, `doc_id`, `grade`, and `word` for a grade that is not a number.
-            All but `where` may be null. `weight` and `split` are present if the file has them.
+            All but `where` may be null. `weight`, `split`, `time_ms` and `context.KEY` columns are present
+            if the file has them.
     """
 
     description: str

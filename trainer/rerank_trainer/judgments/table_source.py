@@ -4,13 +4,7 @@ import polars as pl
 
 from rerank_trainer.datasets.columns import NAMES, fold, no_column
 from rerank_trainer.datasets.tables import Table, TableOptions
-from rerank_trainer.judgments.source import Source
-
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["valid", "validation", "val", "vali", "dev"], "valid"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
+from rerank_trainer.judgments.source import CONTEXT_PREFIX, Source
 
 
 def table_source(table: Table, options: TableOptions) -> Source:
@@ -38,18 +32,20 @@ def table_source(table: Table, options: TableOptions) -> Source:
         table.refuse(bad, weight, "expected 0 or more. Rename the column if it does not weigh the judgments")
         rows = rows.with_columns(weight=weights)
     if split is not None:
-        names = table.text(split).str.to_lowercase()
-        table.refuse(
-            ~names.is_in(list(_SPLITS)), split, "expected train, valid or test. Or rename the column"
-        )
-        rows = rows.with_columns(split=names.replace(_SPLITS))
+        rows = rows.with_columns(split=table.splits(split))
+    if (time := table.find("time")) is not None:
+        rows = rows.with_columns(time_ms=table.times_ms(time))
+    context = [name for name in columns if name.lower().startswith(CONTEXT_PREFIX)]
+    rows = rows.with_columns(
+        table.text(name).alias(CONTEXT_PREFIX + name.partition(".")[2]) for name in context
+    )
     rated = [table.numbers(name, decimal_comma=comma) for name in grades]
     rows = pl.concat(rows.with_row_index().with_columns(grade=grade, word=word) for grade, word in rated)
     if len(grades) > 1:  # each filled cell is a judgment, and a row with none is one unjudged row
         filled = pl.col("grade").is_not_null() | pl.col("word").is_not_null()
         unjudged = ~filled.any().over("index") & pl.col("index").is_first_distinct()
         rows = rows.filter(filled | unjudged).sort("index", maintain_order=True)
-    used = ", ".join(name for name in (query_id, query, doc, *grades, weight, split) if name)
+    used = ", ".join(name for name in (query_id, query, doc, *grades, weight, split, time, *context) if name)
     return Source(f"{table.path} ({table.format}; columns {used})", rows.drop("index"))
 
 

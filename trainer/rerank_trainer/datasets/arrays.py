@@ -1,0 +1,84 @@
+"""Builds a dataset from the arrays or data frames that an estimator is given."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rerank_server.core.errors import RerankError, suggest
+from rerank_server.core.tables import as_matrix, column_names, text_columns
+from rerank_trainer.datasets.dataset import RankingDataset
+
+
+def dataset_from_arrays(
+    X: Any,
+    y: Any,
+    qid: Any,
+    weights: Any = None,
+    *,
+    names: Sequence[str] = (),
+    categorical: Sequence[str | int] | None = None,
+) -> RankingDataset:
+    """Columns without names are called f1, f2 and so on, as in a LETOR file.
+
+    Args:
+        names: The features to pick from a table, or to name an array's columns by.
+        categorical: Names or positions. Columns of text or of a categorical type count in any case.
+    """
+    if qid is None:
+        raise RerankError("Pass `qid`, with the query id of each row.")
+    features = as_matrix(X, names)
+    names = tuple(names or column_names(X) or (f"f{i + 1}" for i in range(features.shape[1])))
+    if not features.size or features.shape[1] != len(names):
+        raise RerankError(f"X has shape {features.shape}; expected rows of {len(names) or 'some'} features.")
+    labels = _finite("y", y, len(features))
+    weights = None if weights is None else _finite("sample_weight", weights, len(features))
+    if weights is not None and (weights < 0).any():
+        raise RerankError(
+            f"sample_weight is negative in row {np.argmax(weights < 0)}. Weights are 0 or more."
+        )
+    ids = _per_row("qid", np.asarray(qid), len(features))
+    if ids.dtype.kind in "fO" and (
+        absent := [str(i) in ("nan", "None", "<NA>") and not isinstance(i, str) for i in ids.tolist()]
+    ).count(True):
+        raise RerankError(f"qid is missing in row {absent.index(True)}. Drop such rows.")
+    chosen = {
+        *text_columns(X),
+        *(_name_of(column, names) for column in (() if categorical is None else categorical)),
+    }
+    with np.errstate(over="ignore"):
+        return RankingDataset.from_rows(
+            features, labels, ids.astype(str) if ids.dtype == object else ids, names,
+            weights=weights, categorical=tuple(name for name in names if name in chosen),
+        )  # fmt: skip
+
+
+def _name_of(column: str | int, names: tuple[str, ...]) -> str:
+    if isinstance(column, int | np.integer) and not isinstance(column, bool) and 0 <= column < len(names):
+        return names[column]
+    if column not in names:
+        raise RerankError(
+            f"categorical_features: {column!r} is no feature's name or position. "
+            f"{suggest(str(column), names)}"
+        )
+    return str(column)
+
+
+def _per_row(name: str, values: np.ndarray, n_rows: int) -> np.ndarray:
+    if values.shape not in ((n_rows,), (n_rows, 1)):
+        raise RerankError(
+            f"{name} has shape {values.shape}, but needs one value for each of X's {n_rows} rows."
+        )
+    return values.ravel()
+
+
+def _finite(name: str, values: Any, n_rows: int) -> np.ndarray:
+    numbers = as_matrix({name: _per_row(name, np.asarray(values), n_rows)}, categorical=())[:, 0].astype(
+        np.float64
+    )
+    if not (is_finite := np.isfinite(numbers)).all():
+        raise RerankError(
+            f"{name} is {numbers[~is_finite][0]} in row {np.argmin(is_finite)}. "
+            "Drop the rows that are not judged."
+        )
+    return numbers

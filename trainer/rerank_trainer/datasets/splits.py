@@ -1,0 +1,43 @@
+"""Divides queries, never their rows, among training, validation and test."""
+
+import base64
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rerank_trainer.datasets.dataset import RankingDataset
+
+
+def query_keys(dataset: RankingDataset) -> np.ndarray:
+    """Return a uint64 that knows a query again in another file: from its words, or else from its rows.
+
+    Ids would not do, since separate files often count from 1, and one query can have several.
+    """
+    texts = [None] * dataset.n_queries if dataset.queries is None else dataset.queries.tolist()
+    digests = []
+    for text, rows in zip(texts, np.split(dataset.features, dataset.offsets[1:-1]), strict=True):
+        # Sums of the rows' bits are the same in any order of rows, and with any number of zero columns.
+        content = (
+            " ".join(text.casefold().split()) if text else np.sort(rows.view(np.uint32).sum(axis=1)).tolist()
+        )
+        digests.append(hashlib.sha256(ascii(content).encode()).digest()[:8])
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def hold_out(keys: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Choose about `share` of the queries, but not all. Adding queries changes few of the choices."""
+    distinct, position = np.unique(keys, return_inverse=True)
+    salt = np.frombuffer(hashlib.sha256(str(seed).encode()).digest()[:16], "<u8")
+    mixed = (distinct ^ salt[0]) * (salt[1] | np.uint64(1))
+    n_held = min(max(round(share * len(distinct)), share > 0), len(distinct) - 1)
+    return np.isin(position, np.argsort(mixed)[:n_held])
+
+
+def pack_keys(keys: np.ndarray) -> str:
+    return base64.b64encode(np.unique(keys).astype("<u8").tobytes()).decode()
+
+
+def keys_seen_in_training(facts: Mapping[str, Any]) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(facts.get("seen_queries", "")), "<u8")

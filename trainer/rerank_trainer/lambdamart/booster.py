@@ -1,0 +1,172 @@
+"""Holds the arrays of one training run, and turns its rounds into trees."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from rerank_server.core.errors import RerankError
+from rerank_server.core.trees.forest import CATEGORICAL, LEAF, MISSING_RIGHT, NODE
+from rerank_server.core.trees.ranks import aligned, aligned_empty
+from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.gains import Gain
+from rerank_trainer.evaluation.metrics import Metric
+from rerank_trainer.lambdamart.binning import bin_features
+from rerank_trainer.lambdamart.grower import Shared, Workspace
+from rerank_trainer.lambdamart.histograms import HISTOGRAM_SIZE, PACKED_SIZE, PREFETCH_ROWS
+from rerank_trainer.lambdamart.lambdas import new_scratch
+from rerank_trainer.lambdamart.objective import make_lists
+from rerank_trainer.lambdamart.params import Params
+from rerank_trainer.lambdamart.rounds import METRIC_UNIT, Boosting, Grown, Member, run_rounds
+from rerank_trainer.lambdamart.splits import GROWING, RULES, SPLIT, new_split_scratch
+from rerank_trainer.lambdamart.team import new_barrier
+
+
+class Booster:
+    """Grows trees on the first of `parts`, and measures each on the second, if there is one.
+
+    Args:
+        params: With every default resolved.
+        scores: float32, where boosting starts, for the rows of all parts.
+    """
+
+    def __init__(
+        self, parts: Sequence[RankingDataset], params: Params, gain: Gain, scores: np.ndarray, n_threads: int
+    ) -> None:
+        train, names = parts[0], parts[0].feature_names
+        offsets = np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)]))
+        gains, weights = gain(np.concatenate([part.labels for part in parts])), _weights(parts)
+        self._target = make_lists(Metric.parse(params.objective), gains, offsets, weights)
+        self._judge = make_lists(params.stopping_metric, gains, offsets) if len(parts) > 1 else self._target
+        query_weights = (
+            np.ones(len(offsets) - 1)
+            if weights is None
+            else np.add.reduceat(weights, offsets[:-1]) / np.diff(offsets)
+        )
+        if not (self._target.scales * query_weights)[: train.n_queries].any():
+            raise RerankError(
+                "No training query has two documents with different labels, so there is no order to learn. "
+                "Judge both good and bad results for each query, and check the query ids."
+            )
+        self._valid_weight = query_weights[train.n_queries :][self._judge.scales[train.n_queries :] > 0].sum()
+        if len(parts) > 1 and not self._valid_weight:
+            raise RerankError(
+                "No validation query has two documents with different labels. Validate on other queries."
+            )
+
+        self._is_categorical = np.array([name in train.categorical for name in names])
+        monotone = params.monotone_signs(names, train.categorical)
+        bins, blocks, self._meanings = bin_features(
+            [part.features for part in parts],
+            self._is_categorical,
+            monotone,
+            max_bins=params.max_bins,
+            n_threads=n_threads,
+        )
+        rules = np.zeros(1, RULES)
+        for name in RULES.names or ():
+            rules[name] = getattr(params, name, 0) or 0
+        rules["max_depth"], rules["seed"] = params.max_depth or 2**30, params.random_state
+        rules["max_leaves"] = max_leaves = min(
+            rules["max_leaves"][0], 2 ** min(rules["max_depth"][0], 30), train.n_rows
+        )
+        rules["n_features"], rules["is_constrained"] = len(names), monotone.any()
+        self.max_nodes = 2 * int(max_leaves) - 1
+
+        bounds = [(0, train.n_queries), (train.n_queries, len(offsets) - 1)]
+        shares = np.array(
+            [np.searchsorted(offsets, np.linspace(offsets[a], offsets[b], n_threads + 1)) for a, b in bounds]
+        )
+        lambdas, hessians = np.zeros((2, train.n_rows), np.float32)
+        self._state = Boosting(
+            scores,
+            lambdas,
+            hessians,
+            shares,
+            query_weights,
+            np.zeros((train.n_queries, 4)),
+            np.zeros((n_threads, 3), np.int64),
+        )
+        self._shared = Shared(
+            bins=bins,
+            blocks=blocks,
+            rows=np.zeros(train.n_rows + PREFETCH_ROWS, np.int32),
+            amounts=np.zeros(train.n_rows, np.int64),
+            ordered_amounts=np.zeros(train.n_rows, np.int64),
+            ranges=np.zeros((self.max_nodes, n_threads, 2), np.int64),
+            histograms=aligned_empty((len(blocks), max_leaves, HISTOGRAM_SIZE), np.int32),
+            candidates=np.zeros((len(blocks), 2), SPLIT),
+            barrier=new_barrier(n_threads),
+        )
+        longest = int(np.diff(offsets).max())
+        self._members = [
+            self._new_member(rules, n_rows, longest) for n_rows in np.diff(offsets[shares]).sum(axis=0)
+        ]
+
+    def _new_member(self, rules: np.ndarray, n_rows: int, longest: int) -> Member:
+        workspace = Workspace(
+            nodes=np.zeros(self.max_nodes, GROWING),
+            splits=np.zeros(self.max_nodes, SPLIT),
+            packed=aligned(np.zeros(PACKED_SIZE, np.int64)),
+            spare_rows=np.zeros(n_rows, np.int32),
+            split_scratch=new_split_scratch(),
+        )
+        resting_ranges = np.zeros((self.max_nodes, 2), np.int64)
+        return Member(
+            rules.copy(), workspace, new_scratch(longest), np.zeros(n_rows, np.int32), resting_ranges
+        )
+
+    def grow(
+        self, on_all_threads: Callable[..., None], first_round: int, n_rounds: int, categories: list[int]
+    ) -> tuple[list[np.ndarray], list[float]]:
+        """Return the next trees and the validation metric after each. Their splits extend `categories`."""
+        shape = (n_rounds, self.max_nodes)
+        grown = Grown(
+            np.zeros(shape, GROWING),
+            np.zeros(shape, SPLIT),
+            np.zeros(n_rounds, np.int64),
+            np.zeros((n_rounds, len(self._members)), np.int64),
+        )
+        on_all_threads(
+            lambda thread: run_rounds(
+                thread,
+                self._members[thread],
+                first_round,
+                self._target,
+                self._judge,
+                self._state,
+                self._shared,
+                grown,
+            )
+        )
+        metric = (
+            (grown.metric.sum(axis=1) * METRIC_UNIT / self._valid_weight).tolist()
+            if self._valid_weight
+            else []
+        )
+        return self._to_trees(grown, categories), metric
+
+    def _to_trees(self, grown: Grown, categories: list[int]) -> list[np.ndarray]:
+        left, splits = grown.nodes["left"], grown.splits
+        nodes, is_split = np.zeros(left.shape, NODE), left > 0
+        nodes["feature"], nodes["cover"] = (
+            np.where(is_split, splits["feature"], LEAF),
+            grown.nodes["sums"][..., 2],
+        )
+        nodes["left"], nodes["right"] = left, left + is_split
+        nodes["value"], nodes["gain"] = np.where(is_split, 0, grown.nodes["value"]), splits["gain"] * is_split
+        nodes["threshold"][is_split] = self._meanings[splits["feature"][is_split], splits["bin"][is_split]]
+        nodes["flags"] = MISSING_RIGHT * (is_split & (splits["goes_left"][..., 0] == 0))
+        for at in zip(*np.nonzero(is_split & self._is_categorical[nodes["feature"]]), strict=True):
+            listed = self._meanings[splits["feature"][at], splits["goes_left"][at] > 0].astype(int).tolist()
+            nodes["flags"][at] |= CATEGORICAL
+            nodes["first_category"][at], nodes["n_categories"][at] = len(categories), len(listed)
+            categories += listed
+        return [tree[:n_nodes] for tree, n_nodes in zip(nodes, grown.n_nodes, strict=True)]
+
+
+def _weights(parts: Sequence[RankingDataset]) -> np.ndarray | None:
+    """Scale each part's weights to a mean of 1, so that their unit does not change the regularisation."""
+    if all(part.weights is None for part in parts):
+        return None
+    weights = [np.ones(part.n_rows) if part.weights is None else part.weights for part in parts]
+    return np.concatenate([each / (each.mean() or 1) for each in weights])

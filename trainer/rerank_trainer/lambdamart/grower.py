@@ -1,0 +1,179 @@
+"""Grows one tree, best leaf first, on all threads at once.
+
+A thread owns a stretch of the rows, which it partitions, and some of the blocks, which it sums and searches.
+Every thread keeps its own copy of the tree, and all copies come out the same.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rerank_server.core.jit import inner_kernel
+from rerank_trainer.lambdamart.draws import draw
+from rerank_trainer.lambdamart.histograms import build_histogram, subtract_histogram
+from rerank_trainer.lambdamart.splits import beats, find_split, newton_step
+from rerank_trainer.lambdamart.team import wait_for_all
+
+
+class Shared(NamedTuple):
+    """What all threads see.
+
+    Attributes:
+        rows: int32; each thread's sampled training rows, kept in order of their leaves.
+        amounts: int64 by row, packed.
+        ordered_amounts: Parallel to `rows`, for the leaf being summed.
+        ranges: int64[node, thread, 2], a node's rows within `rows`.
+        histograms: int32[block, slot, size], a slot per leaf.
+        candidates: SPLIT[block, 2], for the two newest leaves.
+    """
+
+    bins: np.ndarray
+    blocks: np.ndarray
+    rows: np.ndarray
+    amounts: np.ndarray
+    ordered_amounts: np.ndarray
+    ranges: np.ndarray
+    histograms: np.ndarray
+    candidates: np.ndarray
+    barrier: np.ndarray
+
+
+class Workspace(NamedTuple):
+    """One thread's own. A node's right child follows its left."""
+
+    nodes: np.ndarray
+    splits: np.ndarray
+    packed: np.ndarray
+    spare_rows: np.ndarray
+    split_scratch: tuple[np.ndarray, ...]
+
+
+@inner_kernel
+def grow_tree(thread: int, shared: Shared, own: Workspace, rules: Any) -> int:
+    """Return the number of nodes. The root's sums, ranges and ordered amounts must be ready."""
+    nodes, splits, ranges = own.nodes, own.splits, shared.ranges
+    root = nodes[0]
+    root["bounds"][0], root["bounds"][1], root["depth"], root["slot"], root["left"] = -np.inf, np.inf, 0, 0, 0
+    root["value"] = newton_step(root, rules)
+    n_nodes, smaller, larger = 1, 0, -1
+    while True:
+        splits[smaller]["gain"] = splits[max(larger, 0)]["gain"] = 0.0
+        if n_nodes < 2 * rules["max_leaves"] - 1 and _may_split(nodes[max(larger, 0)], rules):
+            wait_for_all(shared.barrier, thread)
+            _search(thread, smaller, larger, shared, own, rules)
+        parent = _best_leaf(nodes, splits, n_nodes)
+        if parent < 0 or n_nodes == 2 * rules["max_leaves"] - 1:
+            return n_nodes
+
+        left, right, split = n_nodes, n_nodes + 1, splits[parent]
+        n_nodes += 2
+        _add_children(
+            nodes, parent, left, split, shared.blocks[split["block"]]["monotone"][split["lane"]], rules
+        )
+        smaller, larger = (
+            (left, right) if nodes[left]["sums"][2] <= nodes[right]["sums"][2] else (right, left)
+        )
+        nodes[smaller]["slot"], nodes[larger]["slot"] = n_nodes // 2, nodes[parent]["slot"]
+        partition(
+            shared.rows, ranges[:, thread], parent, left, split, shared.bins, shared.blocks, own.spare_rows
+        )
+        for at in range(ranges[smaller, thread, 0], ranges[smaller, thread, 1]):
+            shared.ordered_amounts[np.uint64(at)] = shared.amounts[np.uint32(shared.rows[np.uint64(at)])]
+
+
+@inner_kernel
+def _may_split(node: Any, rules: Any) -> bool:
+    return node["depth"] < rules["max_depth"] and node["sums"][2] >= 2 * rules["min_samples_leaf"]
+
+
+@inner_kernel
+def _search(thread: int, smaller: int, larger: int, shared: Shared, own: Workspace, rules: Any) -> None:
+    """Sum the smaller leaf's rows, get its sibling's sums by subtraction, and find both best splits."""
+    blocks, candidates, nodes = shared.blocks, shared.candidates, own.nodes
+    for index in range(thread, len(blocks), len(shared.barrier)):
+        block, histograms = blocks[index], shared.histograms[index]
+        summed = histograms[nodes[smaller]["slot"]]
+        build_histogram(
+            shared.bins,
+            block,
+            shared.rows,
+            shared.ordered_amounts,
+            shared.ranges[smaller],
+            own.packed,
+            summed,
+        )
+        for which, leaf in enumerate((smaller, larger)):
+            if leaf >= 0 and _may_split(nodes[leaf], rules):
+                histogram, seed = histograms[nodes[leaf]["slot"]], draw(rules["tree_seed"], leaf)
+                if leaf == larger:
+                    subtract_histogram(histogram, summed, block["n_bins"])
+                find_split(
+                    histogram, block, nodes[leaf], seed, rules, own.split_scratch, candidates[index, which]
+                )
+                candidates[index, which]["block"] = index
+    wait_for_all(shared.barrier, thread)
+    for which, leaf in enumerate((smaller, larger)):
+        if leaf >= 0 and _may_split(nodes[leaf], rules):
+            best = 0
+            for index in range(1, len(blocks)):
+                if beats(
+                    candidates[index, which]["gain"],
+                    candidates[index, which]["feature"],
+                    candidates[best, which],
+                ):
+                    best = index
+            own.splits[leaf] = candidates[best, which]
+
+
+@inner_kernel
+def _best_leaf(nodes: np.ndarray, splits: np.ndarray, n_nodes: int) -> int:
+    best, best_gain = -1, 0.0
+    for at in range(n_nodes):
+        if not nodes[at]["left"] and splits[at]["gain"] > best_gain:
+            best, best_gain = at, splits[at]["gain"]
+    return best
+
+
+@inner_kernel
+def _add_children(
+    nodes: np.ndarray, parent: int, first: int, split: Any, monotone: float, rules: Any
+) -> None:
+    for child in (first, first + 1):
+        nodes[child] = nodes[parent]
+        nodes[child]["depth"] += 1
+    nodes[parent]["left"], left, right = first, nodes[first], nodes[first + 1]
+    for amount in range(3):
+        left["sums"][amount] = split["left_sums"][amount]
+        right["sums"][amount] -= split["left_sums"][amount]
+    for child in (left, right):
+        share = child["sums"][2] / (child["sums"][2] + rules["smoothing"])
+        child["value"] = share * newton_step(child, rules) + (1 - share) * nodes[parent]["value"]
+    if monotone:  # the two sides stay on their own side of the midpoint from here on
+        middle, rises = (left["value"] + right["value"]) / 2, int(monotone > 0)
+        left["bounds"][rises], right["bounds"][1 - rises] = middle, middle
+
+
+@inner_kernel
+def partition(
+    rows: np.ndarray,
+    ranges: np.ndarray,
+    parent: int,
+    left: int,
+    split: Any,
+    bins: np.ndarray,
+    blocks: np.ndarray,
+    spare: np.ndarray,
+) -> None:
+    """Divide a parent's range of rows between its children. Rows keep their order, which suits the cache."""
+    block, goes_left = blocks[split["block"]], split["goes_left"]
+    first, width = np.uint64(block["start"] + split["lane"]), np.uint64(block["width"])
+    start, stop = ranges[parent, 0], ranges[parent, 1]
+    middle, n_right = np.uint64(start), np.uint64(0)
+    for at in range(np.uint64(start), np.uint64(stop)):
+        row = rows[at]
+        is_left = np.uint64(goes_left[bins[first + np.uint64(row) * width]])
+        rows[middle] = spare[n_right] = row
+        middle, n_right = middle + is_left, n_right + np.uint64(1) - is_left
+    for at in range(n_right):
+        rows[middle + at] = spare[at]
+    ranges[left, 0], ranges[left, 1], ranges[left + 1, 0], ranges[left + 1, 1] = start, middle, middle, stop

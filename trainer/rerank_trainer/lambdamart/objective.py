@@ -1,0 +1,44 @@
+"""Prepares labels for a target metric."""
+
+import numpy as np
+
+from rerank_server.core.jit import kernel
+from rerank_trainer.evaluation.metrics import Metric, rank_values
+from rerank_trainer.lambdamart.lambdas import ERR, MAP, NDCG, Lists
+
+
+def make_lists(
+    metric: Metric, gains: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None = None
+) -> Lists:
+    values = rank_values(metric, gains)
+    ranks = np.arange(1, np.diff(offsets).max(initial=0) + 1)
+    discounts = np.where(
+        ranks <= (metric.k or np.inf), 1 / (np.log2(ranks + 1) if metric.name == "ndcg" else ranks), 0
+    )
+    if metric.name == "ndcg":
+        values = values / (values.max(initial=0) or 1)  # NDCG has no unit, and float32 has a range
+        normalisers = _ideal_dcg(values, offsets, discounts)
+    else:
+        normalisers = (
+            np.add.reduceat(values, offsets[:-1]) if metric.name == "map" else np.ones(len(offsets) - 1)
+        )
+    varies = np.maximum.reduceat(values, offsets[:-1]) > np.minimum.reduceat(values, offsets[:-1])
+    return Lists(
+        offsets=offsets,
+        values=np.minimum(values, 1 - 2**-20 if metric.name == "err" else 1).astype(np.float32),
+        scales=(varies / np.maximum(normalisers, 1e-30)).astype(np.float32),
+        root_weights=np.ones(len(gains), np.float32)
+        if weights is None
+        else np.sqrt(weights).astype(np.float32),
+        discounts=discounts.astype(np.float32),
+        metric={"ndcg": NDCG, "err": ERR, "map": MAP}[metric.name],
+    )
+
+
+@kernel
+def _ideal_dcg(gains: np.ndarray, offsets: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    ideal = np.zeros(len(offsets) - 1)
+    for query in range(len(ideal)):
+        for rank, gain in enumerate(np.sort(gains[offsets[query] : offsets[query + 1]])[::-1]):
+            ideal[query] += gain * discounts[rank]
+    return ideal

@@ -1,0 +1,206 @@
+"""Trains LambdaMART on a dataset: early stopping, continued training and checkpoints."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from rerank_server.core.errors import RerankError
+from rerank_server.core.model import Model
+from rerank_server.core.model_store import load_model, save_model
+from rerank_server.core.trees.forest import LEAF, Forest
+from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.gains import Gain, choose_gain
+from rerank_trainer.datasets.matching import columns_for, features_of
+from rerank_trainer.datasets.splits import hold_out, keys_seen_in_training, pack_keys, query_keys
+from rerank_trainer.lambdamart.booster import Booster
+from rerank_trainer.lambdamart.params import Params
+from rerank_trainer.lambdamart.team import team, usable_cpus
+
+MOST_TREES = 2000
+# With fewer queries than this, a validation part would say too little about when to stop.
+FEWEST_QUERIES_TO_VALIDATE, TREES_WITHOUT_VALIDATION, VALIDATION_SHARE = 50, 200, 0.2
+CHECKPOINT_SECONDS, _BATCH_SECONDS = 30, 0.2
+_CELLS_PER_THREAD, _MOST_THREADS = 100_000, 16
+_FACTS_FROM_DATA = ("opensearch_version", "first_stage", "window", "logged_at_ms")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """How a run goes, as opposed to what it learns.
+
+    Attributes:
+        n_jobs: Threads. None or -1 chooses by the data's size.
+        init_model: Boosting goes on from its scores, and the result includes its trees.
+        checkpoint: A folder. The same call resumes from it, and a finished run empties it.
+        progress: Called with the number of new trees.
+    """
+
+    n_jobs: int | None = None
+    init_model: Model | None = None
+    checkpoint: Path | None = None
+    progress: Callable[[int], None] = lambda n_trees: None
+
+
+def train_lambdamart(
+    train: RankingDataset,
+    valid: RankingDataset | None = None,
+    params: Params | None = None,
+    options: RunOptions | None = None,
+) -> Model:
+    """Stop where `valid` is best. With neither it nor `n_estimators`, a trial run finds that point first."""
+    options, features = options or RunOptions(), features_of(train)
+    if options.init_model:
+        features = options.init_model.features
+        train = replace(train, features=columns_for(train, features), feature_names=features.names)
+    if valid is not None:
+        valid = replace(valid, features=columns_for(valid, features), feature_names=features.names)
+    parts = [train] if valid is None else [train, valid]
+    params = (params or Params()).resolved(train.n_rows, train.n_queries)
+    gain = choose_gain(np.concatenate([part.labels for part in parts]), params.gain)
+    keys = [query_keys(part) for part in parts]
+    fingerprint = _fingerprint(parts)
+    run = _Run(gain, options, fingerprint)
+
+    history: list[float] = []
+    if valid is None and params.n_estimators is None:
+        gains, starts = gain(train.labels), train.offsets[:-1]
+        varies = np.maximum.reduceat(gains, starts) > np.minimum.reduceat(gains, starts)
+        n_trees = TREES_WITHOUT_VALIDATION
+        if len(np.unique(keys[0][varies])) >= FEWEST_QUERIES_TO_VALIDATE:
+            held = np.isin(
+                keys[0], keys[0][varies][hold_out(keys[0][varies], VALIDATION_SHARE, params.random_state + 1)]
+            )
+            trial, history = run.boost([train.take(~held), train.take(held)], params)
+            n_trees = trial.n_trees
+        params = params.model_copy(update={"n_estimators": n_trees})
+    forest, final_history = run.boost(parts, params)
+    history = final_history or history
+    run.forget_checkpoints()
+    if not (forest.nodes["feature"] != LEAF).any():
+        raise RerankError(
+            f"No split separates good from bad documents with {params.min_samples_leaf} rows on each side. "
+            "Lower min_samples_leaf, or add features that vary within a query."
+        )
+
+    inherited = options.init_model.facts if options.init_model else {}
+    facts = {
+        "params": params.model_dump(mode="json", exclude_none=True),
+        "gain": gain.description,
+        "metrics": {"validation": {str(params.stopping_metric): history[forest.n_trees - 1]}}
+        if history
+        else {},
+        "data": {"fingerprint": fingerprint, "n_queries": train.n_queries, "n_rows": train.n_rows},
+        **{name: train.provenance[name] for name in _FACTS_FROM_DATA if name in train.provenance},
+        "categorical": list(train.categorical),
+        "history": [round(value, 5) for value in history],
+        "seen_queries": pack_keys(np.concatenate([*keys, keys_seen_in_training(inherited)])),
+    }
+    return Model(
+        _joined(options.init_model.forest, forest) if options.init_model else forest, features, facts
+    )
+
+
+class _Run:
+    def __init__(self, gain: Gain, options: RunOptions, fingerprint: str) -> None:
+        self._gain, self._options, self._fingerprint = gain, options, fingerprint
+        self._checkpoints: list[Path] = []
+
+    def boost(self, parts: Sequence[RankingDataset], params: Params) -> tuple[Forest, list[float]]:
+        """Return the new trees, up to the best one, and the validation metric after every tree grown."""
+        checkpoint, names = self._checkpoint_for(params), parts[0].feature_names
+        resumed = load_model(checkpoint) if checkpoint and checkpoint.exists() else None
+        trees = resumed.forest.trees if resumed else []
+        categories = resumed.forest.categories.tolist() if resumed else []
+        history: list[float] = resumed.facts["history"] if resumed else []
+        scores = np.zeros(sum(part.n_rows for part in parts), np.float32)
+        for model in filter(None, (self._options.init_model, resumed)):
+            scores += np.concatenate([model.score(part.features) for part in parts])
+
+        def forest_of(n_trees: int) -> Forest:
+            return Forest.from_trees(trees[:n_trees], n_features=len(names), categories=categories)
+
+        def save() -> None:
+            n_trees = min(len(trees), len(history)) if len(parts) > 1 else len(trees)
+            if checkpoint and n_trees:
+                save_model(Model(forest_of(n_trees), names, {"history": history[:n_trees]}), checkpoint)
+
+        n_threads = self._n_threads(parts[0])
+        booster, n_rounds, saved_at = (
+            Booster(parts, params, self._gain, scores, n_threads),
+            1,
+            time.monotonic(),
+        )
+        try:
+            with team(n_threads) as on_all_threads:
+                while (n_left := _rounds_left(len(trees), history, params)) > 0:
+                    started = time.monotonic()
+                    grown, metrics = booster.grow(
+                        on_all_threads, len(trees), min(n_rounds, n_left), categories
+                    )
+                    trees += grown
+                    history += metrics
+                    self._options.progress(len(grown))
+                    if time.monotonic() - started < _BATCH_SECONDS / 2:
+                        n_rounds = min(2 * n_rounds, 1 + 4096 // booster.max_nodes)
+                    if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                        save()
+                        saved_at = time.monotonic()
+        except KeyboardInterrupt:
+            save()
+            raise
+        return forest_of(_best_round(history) if history else len(trees)), history
+
+    def _n_threads(self, train: RankingDataset) -> int:
+        """More threads than cores would only wait for each other."""
+        wanted = self._options.n_jobs
+        if wanted is None or wanted < 1:
+            wanted = min(train.features.size // _CELLS_PER_THREAD + 1, _MOST_THREADS)
+        return min(wanted, usable_cpus())
+
+    def _checkpoint_for(self, params: Params) -> Path | None:
+        if (folder := self._options.checkpoint) is None:
+            return None
+        start = self._options.init_model.forest.nodes.tobytes() if self._options.init_model else b""
+        self._checkpoints.append(
+            folder / hashlib.sha256(f"{self._fingerprint}{params!r}".encode() + start).hexdigest()[:16]
+        )
+        return self._checkpoints[-1]
+
+    def forget_checkpoints(self) -> None:
+        for path in self._checkpoints:
+            shutil.rmtree(path, ignore_errors=True)
+        if (folder := self._options.checkpoint) and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def _best_round(history: Sequence[float]) -> int:
+    return int(np.argmax(history)) + 1
+
+
+def _rounds_left(n_trees: int, history: Sequence[float], params: Params) -> int:
+    limit = params.n_estimators or MOST_TREES
+    return (min(limit, _best_round(history) + (params.patience or 0)) if history else limit) - n_trees
+
+
+def _fingerprint(parts: Sequence[RankingDataset]) -> str:
+    digest = hashlib.sha256(repr((parts[0].feature_names, parts[0].categorical)).encode())
+    for part in parts:
+        for array in (part.features, part.labels, part.offsets, part.weights):
+            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]
+
+
+def _joined(first: Forest, second: Forest) -> Forest:
+    nodes = second.nodes.copy()
+    nodes["first_category"] += len(first.categories)
+    return replace(
+        first,
+        nodes=np.concatenate([first.nodes, nodes]),
+        offsets=np.r_[first.offsets, second.offsets[1:] + len(first.nodes)],
+        categories=np.r_[first.categories, second.categories],
+    )
