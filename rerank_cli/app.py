@@ -5,10 +5,23 @@ import sys
 
 from cyclopts import App
 
+from rerank_cli.commands.demo import demo
+from rerank_cli.commands.deploy import deploy
+from rerank_cli.commands.evaluate import evaluate
+from rerank_cli.commands.features import features
+from rerank_cli.commands.judgments import judgments_app
+from rerank_cli.commands.model import model_app
+from rerank_cli.commands.plugin import plugin_app
+from rerank_cli.commands.serve import serve
+from rerank_cli.commands.train import train
 from rerank_cli.output import note
 from rerank_server.core.errors import RerankError
 
-app = App(name="rerank", help="Learning to rank for OpenSearch.")
+app = App(name="rerank", help="Learning to rank for OpenSearch.", help_format="plaintext")
+for position, verb in enumerate((demo, features, train, evaluate, serve, deploy)):
+    app.command(verb, sort_key=position)
+for group in (judgments_app, model_app, plugin_app):
+    app.command(group)
 
 
 def main() -> None:

@@ -1,0 +1,105 @@
+"""Where `features`, `train` and `evaluate` get their rows: a feature file, or judgments and a cluster."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from rerank_cli.commands.judgments import DEFAULT_OPTIONS, JudgmentOptions, note_dropped
+from rerank_cli.output import note, progress_bar
+from rerank_server.core.errors import RerankError
+
+if TYPE_CHECKING:
+    from rerank_server.config import Config
+    from rerank_trainer.datasets.dataset import RankingDataset
+    from rerank_trainer.judgments import Judgments
+
+DEFAULT_CONFIG = Path("rerank.yaml")
+
+ConfigPath = Annotated[Path, Parameter(help="The rerank.yaml to use.")]
+
+
+@Parameter(name="*", group="Data")
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Judgments to log features for, or a file that has them already.
+
+    Attributes:
+        judgments: Judgment files. Their features are logged from the cluster that the config names.
+        data: A feature file: Parquet, LETOR or a table.
+        split: A table that puts each query in train, valid or test.
+    """
+
+    config: ConfigPath = DEFAULT_CONFIG
+    judgments: Annotated[list[Path] | None, Parameter(negative="", consume_multiple=True)] = None
+    data: Path | None = None
+    split: Path | None = None
+    reading: JudgmentOptions = DEFAULT_OPTIONS
+
+    def load_config(self) -> "Config":
+        from rerank_server.config import load_config
+
+        return load_config(self.config)
+
+    def load(self) -> "tuple[RankingDataset, dict[str, Any]]":
+        """Return the rows, and an account of the judgments that they came from."""
+        if bool(self.judgments) == bool(self.data):
+            raise RerankError("Give either --judgments FILE, with a config, or --data FILE.")
+        if self.split and not self.split.is_file():
+            raise RerankError(f"{self.split}: there is no such file. Check --split.")
+        account: dict[str, Any] = {}
+        if self.data:
+            dataset = self.read_features(self.data)
+        else:
+            dataset, account = log_with_progress(self.load_config(), self.reading.read(self.judgments or ()))
+        if self.split:
+            from rerank_trainer.datasets.split_file import read_split
+
+            dataset = replace(
+                dataset, provenance={**dataset.provenance, "splits": read_split(self.split, dataset)}
+            )
+        return dataset, {"n_queries": dataset.n_queries, "n_rows": dataset.n_rows, **account}
+
+    def read_features(self, path: Path) -> "RankingDataset":
+        from rerank_trainer.datasets.feature_files import read_feature_file
+
+        reading = self.reading
+        dataset = read_feature_file(
+            path,
+            query_column=reading.query_id_column or reading.query_column,
+            doc_column=reading.doc_column,
+            grade_column=reading.grade_column[0] if reading.grade_column else None,
+            decimal_comma=reading.decimal_comma,
+        )
+        if ignored := dataset.provenance.get("ignored_columns"):
+            note(f"{path}: these columns hold text, and are not used: {', '.join(ignored)}.")
+        return dataset
+
+
+DEFAULT_DATA = DataOptions()
+
+
+def log_with_progress(config: "Config", judgments: "Judgments") -> "tuple[RankingDataset, dict[str, Any]]":
+    import numpy as np
+
+    from rerank_trainer.cluster.feature_log import log_features
+
+    with progress_bar(
+        "Logging features", judgments.table.drop_nulls("query")["query_id"].n_unique()
+    ) as advance:
+        log = log_features(config, judgments, advance)
+    dataset = log.dataset
+    note(f"Used {log.n_used:,} of {log.n_read:,} judgments, for {dataset.n_queries:,} queries.")
+    note_dropped(log.dropped)
+    if log.n_added_negatives:
+        note(f"The judgments are all positive, so {log.n_added_negatives:,} unjudged top hits got grade 0.")
+    if empty := np.array(dataset.feature_names)[np.isnan(dataset.features).all(axis=0)].tolist():
+        note(f"Missing in every row, so of no use: {', '.join(empty)}.")
+    dropped = {reason: vars(rows) for reason, rows in log.dropped.items()}
+    return dataset, {
+        "n_read": log.n_read,
+        "n_used": log.n_used,
+        "n_added_negatives": log.n_added_negatives,
+        "dropped": dropped,
+    }

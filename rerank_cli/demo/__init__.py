@@ -1,0 +1,1 @@
+"""`rerank demo`: the whole job on a local OpenSearch."""

@@ -1,0 +1,1 @@
+"""Talks to OpenSearch: logs features and deploys the pipeline."""

@@ -1,0 +1,202 @@
+"""Logs features for judgments, and accounts for each one.
+
+The plugin returns the very request that it would send to the server, and the server's own code turns that
+into a matrix. So a logged vector is the served one.
+"""
+
+import base64
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from rerank_server.api.v1.rerank_pb2 import RerankRequest
+from rerank_server.config import Config
+from rerank_server.core.errors import RerankError
+from rerank_server.core.request import RankRequest
+from rerank_server.core.wire import decode_request
+from rerank_trainer.cluster.checks import check_cluster
+from rerank_trainer.cluster.connection import Cluster
+from rerank_trainer.cluster.pipeline import logging_pipeline
+from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
+from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.judgments import Dropped, Judgments
+
+NO_TEXT = "the query has no text to search for"
+NOT_IN_INDEX = "the document is not in the index"
+NOT_IN_WINDOW = "the document is not among the first stage's top hits, which supply the negatives"
+
+_BATCH_QUERIES, _BATCHES_IN_FLIGHT, _IDS_PER_SEARCH = 40, 3, 1000
+
+
+@dataclass(frozen=True)
+class FeatureLog:
+    """`n_read` equals `n_used` plus all that were dropped. Added negatives are rows beyond those."""
+
+    dataset: RankingDataset
+    n_read: int
+    n_used: int
+    dropped: dict[str, Dropped]
+
+    @property
+    def n_added_negatives(self) -> int:
+        return self.dataset.n_rows - self.n_used
+
+
+class _Rows(NamedTuple):
+    query_ids: list[str]
+    doc_ids: list[str]
+    features: np.ndarray
+    scores: np.ndarray
+
+
+def log_features(
+    config: Config,
+    judgments: Judgments,
+    progress: Callable[[int], None] = lambda n_queries: None,
+    *,
+    now_ms: int | None = None,
+) -> FeatureLog:
+    config.require("features")
+    config.require("first_stage")
+    cluster, now_ms = Cluster(config), now_ms or time.time_ns() // 10**6
+    version = check_cluster(cluster, config)
+    nameless, table = (
+        judgments.table.filter(pl.col("query").is_null() == wanted) for wanted in (True, False)
+    )
+    if table.is_empty():
+        raise RerankError(
+            "The judgments have query ids but no texts to search for. Name a file of both with --queries."
+        )
+    queries, adds_negatives = judged_queries(table, now_ms), _has_only_positives(table)
+    batches = [queries[first : first + _BATCH_QUERIES] for first in range(0, len(queries), _BATCH_QUERIES)]
+    logged: list[_Rows] = []
+    pool = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
+    try:
+        for batch, part in zip(
+            batches,
+            pool.map(lambda batch: _log_batch(cluster, config, batch, adds_negatives), batches),
+            strict=True,
+        ):
+            logged.append(part)
+            progress(len(batch))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+    found = _join(logged)
+    keys = pl.DataFrame(
+        {"query_id": found.query_ids, "doc_id": found.doc_ids},
+        schema=dict.fromkeys(("query_id", "doc_id"), pl.String),
+    )
+    rows = (
+        keys.with_row_index()
+        .unique(keys.columns, keep="first", maintain_order=True)
+        .join(table, on=keys.columns, how="left", maintain_order="left")
+    )
+    absent = table.join(keys, on=keys.columns, how="anti", maintain_order="left")
+    if absent.height == table.height:
+        raise _no_match_error(cluster, table)
+    lost = {NO_TEXT: nameless, NOT_IN_WINDOW if adds_negatives else NOT_IN_INDEX: absent}
+    per_query = table.unique("query_id", maintain_order=True)
+    provenance: dict[str, Any] = {
+        "features": config.feature_set.to_json(),
+        "first_stage": config.first_stage,
+        "window": config.pipeline.window,
+        "opensearch_version": version,
+        "logged_at_ms": now_ms,
+        "unreachable": dict(
+            absent.filter(pl.col("grade") > 0).group_by("query_id", maintain_order=True).agg("grade").rows()
+        ),
+    }
+    if "split" in table.columns:
+        provenance["splits"] = dict(per_query.select("query_id", "split").drop_nulls().rows())
+    dataset = RankingDataset.from_rows(
+        found.features[rows["index"].to_numpy()],
+        rows["grade"].fill_null(0).to_numpy(),
+        rows["query_id"].to_numpy(),
+        config.feature_set.names,
+        queries=rows["query_id"].replace_strict(per_query["query_id"], per_query["query"]).to_numpy(),
+        doc_ids=rows["doc_id"].to_numpy(),
+        first_stage_scores=found.scores[rows["index"].to_numpy()],
+        weights=rows["weight"].fill_null(1).to_numpy() if "weight" in rows.columns else None,
+        categorical=config.feature_set.categorical,
+        provenance=provenance,
+    )
+    dropped = judgments.dropped | {reason: Dropped.of(each) for reason, each in lost.items() if each.height}
+    return FeatureLog(dataset, judgments.n_read, table.height - absent.height, dropped)
+
+
+def _has_only_positives(table: pl.DataFrame) -> bool:
+    """A scale from 1 to 4 has no 0 either, but its queries have grades that differ."""
+    n_grades = table.group_by("query_id").agg(pl.col("grade").n_unique())["grade"]
+    return bool((table["grade"] > 0).all() and 2 * (n_grades == 1).sum() > len(n_grades))
+
+
+def _log_batch(cluster: Cluster, config: Config, batch: Sequence[JudgedQuery], adds_negatives: bool) -> _Rows:
+    """Fetch each query's window if that is needed, then its judged documents."""
+    features = config.feature_set
+    plan: list[tuple[JudgedQuery, list[str] | None]] = []
+    for query in batch:
+        if adds_negatives or features.looks_across_list:
+            plan.append((query, None))
+        judged = [] if adds_negatives else list(query.grades)
+        plan += [
+            (query, judged[first : first + _IDS_PER_SEARCH])
+            for first in range(0, len(judged), _IDS_PER_SEARCH)
+        ]
+    for_window, for_ids = (
+        logging_pipeline(features, size) for size in (config.pipeline.window, _IDS_PER_SEARCH)
+    )
+    searches = [
+        first_stage_search(config, query, among=ids, pipeline=for_ids if ids else for_window)
+        for query, ids in plan
+    ]
+    logged, window = [], None
+    for (query, ids), reply in zip(plan, cluster.search_each(searches, keep=["ext"]), strict=True):
+        request = _logged_request(reply, query)
+        matrix = features.compute(request, window if ids else None)
+        window = window if ids else matrix
+        if (ids or adds_negatives) and request.first_stage_scores is not None:
+            logged.append(
+                _Rows([query.id] * len(matrix), list(request.ids), matrix, request.first_stage_scores)
+            )
+    return _join(
+        [_Rows([], [], np.empty((0, len(features.names)), np.float32), np.empty(0, np.float32)), *logged]
+    )
+
+
+def _logged_request(reply: dict[str, Any], query: JudgedQuery) -> RankRequest:
+    outcome = reply.get("ext", {}).get("grpc_rerank", {})
+    if "request" not in outcome:
+        raise RerankError(
+            f'The features of "{query.text}" could not be logged: '
+            f"{outcome.get('reason', 'the plugin did not answer')}."
+        )
+    return decode_request(RerankRequest.FromString(base64.b64decode(outcome["request"])))
+
+
+def _join(parts: Sequence[_Rows]) -> _Rows:
+    query_ids, doc_ids, features, scores = zip(*parts, strict=True)
+    return _Rows(
+        [i for ids in query_ids for i in ids],
+        [i for ids in doc_ids for i in ids],
+        np.concatenate(features),
+        np.concatenate(scores),
+    )
+
+
+def _no_match_error(cluster: Cluster, table: pl.DataFrame) -> RerankError:
+    (reply,) = cluster.search_each(
+        [{"size": 3, "_source": False, "search_pipeline": "_none"}], keep=["hits.hits._id"]
+    )
+    ids = [hit["_id"] for hit in reply.get("hits", {}).get("hits", ())]
+    return RerankError(
+        f'No judgment matches a document that search finds in "{cluster.index}". '
+        f"The judgments name {table['doc_id'].head(3).to_list()}, "
+        f"and the index has {f'ids such as {ids}' if ids else 'no documents'}. "
+        "Check the index and the document column."
+    )

@@ -1,0 +1,83 @@
+"""The search pipeline, for serving and for logging. Both read features through the same request processor."""
+
+import re
+import time
+from typing import Any
+from urllib.parse import quote
+
+from rerank_server.config import Config
+from rerank_server.core.errors import RerankError
+from rerank_server.core.features.feature_set import FeatureSet
+from rerank_trainer.cluster.checks import check_cluster
+from rerank_trainer.cluster.connection import Cluster
+
+
+def _pipeline(features: FeatureSet, window: int, response_options: dict[str, Any]) -> dict[str, Any]:
+    request_options = {
+        "window": window,
+        "queries": [
+            {"column": column, "template": template} for column, template in features.queries.items()
+        ],
+        "fields": [{"path": path, "kind": kind} for path, kind in features.fields],
+    }
+    return {
+        "request_processors": [{"grpc_rerank": request_options}],
+        "response_processors": [{"grpc_rerank": response_options}],
+    }
+
+
+def logging_pipeline(features: FeatureSet, window: int) -> dict[str, Any]:
+    return _pipeline(features, window, {"log": True})
+
+
+def deployment(config: Config, address: str) -> dict[str, Any]:
+    """Return the body to PUT at each path."""
+    # Each pipeline has its own address setting, so that deploying one never redirects another.
+    server = re.sub(r"[^A-Za-z0-9-]", lambda match: f"_{ord(match[0]):x}", config.pipeline_name)
+    options = {"server": server, "timeout_ms": config.pipeline.timeout_ms}
+    return {
+        "/_cluster/settings": {"persistent": {f"grpc_rerank.servers.{server}.address": address}},
+        f"/_search/pipeline/{quote(config.pipeline_name)}": _pipeline(
+            config.feature_set, config.pipeline.window, options
+        ),
+    }
+
+
+def server_address(config: Config) -> str:
+    host, port = config.server.host, config.server.grpc_port
+    if not config.pipeline.server_address and (host in ("0.0.0.0", "::") or not port):
+        raise RerankError(
+            f"{config.path}: set pipeline.server_address to the host:port at which nodes reach the server."
+        )
+    return config.pipeline.server_address or (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+
+
+def deploy(cluster: Cluster, config: Config, address: str) -> None:
+    """Point the nodes at the server, and create or replace the pipeline. Nothing changes if a check fails."""
+    config.require("features")
+    models = config.load_models()
+    version = check_cluster(cluster, config)
+    for name, model in models.items():
+        trained_on = model.facts.get("opensearch_version", version)
+        if trained_on.partition(".")[0] != version.partition(".")[0]:
+            raise RerankError(
+                f"{config.path}, models.{name}: it was trained on OpenSearch {trained_on}, whose scores "
+                f"differ from {version}'s. Train it on this cluster."
+            )
+    for path, body in deployment(config, address).items():
+        cluster.call("PUT", path, body)
+
+
+def try_search(cluster: Cluster, config: Config) -> dict[str, Any]:
+    """Return what the plugin says of a search. A new connection may take a moment, so it has a few tries."""
+    search = {
+        "_source": False,
+        "search_pipeline": config.pipeline_name,
+        "ext": {"grpc_rerank": {"query": "trial"}},
+    }
+    for pause_seconds in (0, 0.2, 0.5, 1):
+        time.sleep(pause_seconds)
+        outcome: dict[str, Any] = cluster.search_each([search], keep=["ext"])[0]["ext"]["grpc_rerank"]
+        if outcome["reranked"]:
+            break
+    return outcome
