@@ -127,6 +127,11 @@ def export(
         if target:
             with replacing(target) as draft:
                 draft.write_text(json.dumps(body, indent=2) + "\n", encoding="utf-8")
+    if (growth := exported.n_nodes / (len(model.forest.nodes) + 1)) > 2:
+        note(
+            f"Routing missing values on OpenSearch 3.2 to 3.7 makes the trees {growth:.0f} times larger. "
+            "--opensearch-version 3.8 or --never-missing avoids that, where it is true."
+        )
     if as_json:
         files = {"model": str(out), "feature_set": set_file and str(set_file)}
         print_json(vars(exported) | files)

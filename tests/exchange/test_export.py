@@ -71,7 +71,7 @@ def test_where_missing_is_zero_only_a_model_that_agrees_is_exported(load, model,
 def test_an_export_for_complete_rows_imports_again(load, model, rows, format):
     exported = export_model(model, format, name="m", never_missing=True)
     again, complete = load(exported.model), np.nan_to_num(rows)
-    assert len(again.forest.nodes) == len(model.forest.nodes)
+    assert len(again.forest.nodes) == len(model.forest.nodes) == exported.n_nodes
     assert_same_scores(exported, again.score(complete), model.score(complete))
 
 

@@ -1,5 +1,6 @@
 """Recognises another library's model file by its content."""
 
+import io
 import json
 import re
 from pathlib import Path
@@ -36,7 +37,7 @@ def import_model(path: Path) -> Model:
     # The readers trust a file's shape, so any shape that they did not expect ends up here.
     try:
         with np.errstate(all="ignore"):
-            model = _read(content.decode("utf-8-sig").replace("\r\n", "\n"))
+            model = _read(io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read())
         for name in model.feature_names:
             name.encode()  # JSON can hold a number here, or half of a surrogate pair
     except RerankError:

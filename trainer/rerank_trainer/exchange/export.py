@@ -7,7 +7,7 @@ from typing import Any
 from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.importers.adapting import used_features
 from rerank_server.core.model import Model
-from rerank_trainer.exchange.feature_views import View, check_expressible, ltr_feature
+from rerank_trainer.exchange.feature_views import check_expressible, ltr_feature
 from rerank_trainer.exchange.plugin_trees import MissingRule, Split, Tree, plugin_trees
 from rerank_trainer.exchange.writers import write_ranklib, write_xgboost_dump, write_xgboost_saved
 
@@ -26,6 +26,7 @@ class Export:
         model: The body for `_createmodel`.
         feature_set: The body for `_featureset`, or None if the model does not define its features.
         features: The names that the plugin's feature set must hold; for RankLib, in this order.
+        n_nodes: The size of the exported trees, which copied subtrees can multiply.
         score_offset: What the plugin's scores exceed ours by, since Lucene forbids negative ones.
         opensearch_versions: Where the scores match, in words.
     """
@@ -33,6 +34,7 @@ class Export:
     model: dict[str, Any]
     feature_set: dict[str, Any] | None
     features: tuple[str, ...]
+    n_nodes: int
     score_offset: float
     opensearch_versions: str
 
@@ -79,14 +81,15 @@ def export_model(
         rule, versions = "follow", "3.8 and later"
     trees, score_offset = plugin_trees(model, rule)
 
+    splits = _splits(trees)
     names, feature_set = model.feature_names, None
     if rule == "views":
-        views = sorted(_views(trees), key=lambda view: (model.feature_names.index(view.feature), view))
+        views = sorted({split.view for split in splits})
         names = tuple(view.name for view in views)
         features = [ltr_feature(view, definitions[view.feature]) for view in views]
         feature_set = {"featureset": {"features": features}}
     body = {"model": {"name": name, "model": {"type": kind, "definition": write(trees, names)}}}
-    return Export(body, feature_set, names, score_offset, versions)
+    return Export(body, feature_set, names, 2 * len(splits) + len(trees), score_offset, versions)
 
 
 def _parse_version(text: str) -> tuple[int, int]:
@@ -95,9 +98,9 @@ def _parse_version(text: str) -> tuple[int, int]:
     return int(found[1]), int(found[2])
 
 
-def _views(trees: list[Tree]) -> set[View]:
+def _splits(trees: list[Tree]) -> list[Split]:
     queue = list(trees)
     for node in queue:
         if isinstance(node, Split):
             queue += [node.left, node.right]
-    return {node.view for node in queue if isinstance(node, Split)}
+    return [node for node in queue if isinstance(node, Split)]
