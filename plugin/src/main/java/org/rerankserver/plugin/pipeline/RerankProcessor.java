@@ -1,0 +1,118 @@
+package org.rerankserver.plugin.pipeline;
+
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CompletionException;
+import java.util.concurrent.Executor;
+import java.util.concurrent.TimeUnit;
+import java.util.function.Function;
+import org.opensearch.action.search.SearchRequest;
+import org.opensearch.action.search.SearchResponse;
+import org.opensearch.action.support.ContextPreservingActionListener;
+import org.opensearch.common.util.concurrent.ThreadContext;
+import org.opensearch.core.action.ActionListener;
+import org.opensearch.search.SearchHits;
+import org.opensearch.search.pipeline.PipelineProcessingContext;
+import org.opensearch.search.pipeline.SearchResponseProcessor;
+import org.rerankserver.api.v1.RerankRequest;
+import org.rerankserver.api.v1.RerankResponse;
+import org.rerankserver.plugin.search.Reason;
+import org.rerankserver.plugin.search.RerankFailure;
+import org.rerankserver.plugin.search.RerankParams;
+import org.rerankserver.plugin.search.RerankReport;
+
+/** The response processor for serving: asks the server for an order, and keeps the engine's if anything fails. */
+final class RerankProcessor extends PairedProcessor implements SearchResponseProcessor {
+    private final Function<RerankRequest, CompletableFuture<RerankResponse>> server;
+    private final ThreadContext threadContext;
+    private final Executor executor;
+    private final FailureLog failures;
+
+    RerankProcessor(
+            String tag,
+            String description,
+            Function<RerankRequest, CompletableFuture<RerankResponse>> server,
+            ThreadContext threadContext,
+            Executor executor,
+            FailureLog failures) {
+        super(tag, description);
+        this.server = server;
+        this.threadContext = threadContext;
+        this.executor = executor;
+        this.failures = failures;
+    }
+
+    @Override
+    public SearchResponse processResponse(SearchRequest request, SearchResponse response) {
+        throw new UnsupportedOperationException("grpc_rerank runs only asynchronously");
+    }
+
+    @Override
+    public void processResponseAsync(
+            SearchRequest request,
+            SearchResponse response,
+            PipelineProcessingContext context,
+            ActionListener<SearchResponse> listener) {
+        switch (PendingSearch.of(context)) {
+            case null -> listener.onResponse(response);
+            case PendingSearch.Skipped skipped ->
+                listener.onResponse(Responses.with(
+                        response,
+                        response.getHits(),
+                        RerankReport.notReranked(skipped.params().queryId(), skipped.reason()),
+                        0));
+            case PendingSearch.Failed failed ->
+                listener.onResponse(
+                        Responses.with(response, response.getHits(), report(failed.params(), failed.failure()), 0));
+            case PendingSearch.Widened search ->
+                rerank(
+                        search,
+                        response,
+                        ContextPreservingActionListener.wrapPreservingContext(listener, threadContext));
+        }
+    }
+
+    /** Each step runs inside the future, so whatever it throws still ends in one answer to the listener. */
+    private void rerank(
+            PendingSearch.Widened search, SearchResponse response, ActionListener<SearchResponse> listener) {
+        long start = System.nanoTime();
+        SearchHits hits = response.getHits();
+        CompletableFuture.completedFuture(hits.getHits())
+                .thenApply(search::toRequest)
+                .thenCompose(server)
+                .thenApply(reply -> new Ranking(reply, hits.getHits(), search.window()))
+                // Later processors and the response's rendering must not hold up gRPC's one network thread.
+                .handleAsync((ranking, error) -> finish(search, response, ranking, error, start), executor)
+                .whenComplete((result, error) -> {
+                    if (error == null) {
+                        listener.onResponse(result);
+                    } else {
+                        listener.onFailure(error instanceof Exception e ? e : new CompletionException(error));
+                    }
+                });
+    }
+
+    private SearchResponse finish(
+            PendingSearch.Widened search, SearchResponse response, Ranking ranking, Throwable error, long start) {
+        SearchHits hits = response.getHits();
+        SearchHits page;
+        RerankReport report;
+        if (error == null) {
+            ranking.rescore(hits.getHits(), search.explain());
+            page = Responses.page(hits, search.from(), search.size(), ranking::positionAt, ranking.maxScore());
+            report = ranking.report(search.params().queryId());
+        } else {
+            page = Responses.page(hits, search.from(), search.size(), rank -> rank, hits.getMaxScore());
+            report = report(search.params(), error);
+        }
+        return Responses.with(response, page, report, TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - start));
+    }
+
+    private RerankReport report(RerankParams params, Throwable error) {
+        Throwable cause = error instanceof CompletionException ? error.getCause() : error;
+        RerankFailure failure = cause instanceof RerankFailure known
+                ? known
+                : new RerankFailure(new Reason(Reason.Code.PLUGIN_ERROR, "see the node's log"), cause);
+        failures.add(params.queryId(), failure);
+        return RerankReport.notReranked(params.queryId(), failure.reason());
+    }
+}

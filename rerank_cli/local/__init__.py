@@ -1,0 +1,1 @@
+"""A throwaway OpenSearch node with the plugin, for the demo and the tests."""
