@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from collections.abc import Callable
 
 from cyclopts import App
 
@@ -18,7 +19,8 @@ from rerank_cli.output import note
 from rerank_server.core.errors import RerankError
 
 app = App(name="rerank", help="Learning to rank for OpenSearch.", help_format="plaintext")
-for position, verb in enumerate((demo, features, train, evaluate, serve, deploy)):
+VERBS: tuple[Callable[..., None], ...] = (demo, features, train, evaluate, serve, deploy)
+for position, verb in enumerate(VERBS):
     app.command(verb, sort_key=position)
 for group in (judgments_app, model_app, plugin_app):
     app.command(group)

@@ -53,27 +53,33 @@ def generate_shop(
 ) -> tuple[list[dict[str, Any]], list[tuple[str, str, int]]]:
     """Return the documents, and the judgments as (query, document id, grade from 0 to 3)."""
     rng = random.Random(seed)
-    documents: list[dict[str, Any]] = []
-    judgments = []
+    catalogue: list[tuple[_Traits, dict[str, Any]]] = []
     for department, products in _SHELVES.items():
         for product, accessory in products.items():
-            shelf = []
             for _ in range(60):
                 traits = _Traits(product, *map(rng.choice, (_MAKERS, _COLOURS, _STYLES)))
                 document = _document(
                     rng, traits, department, accessory if rng.random() < 0.3 else None, today
                 )
-                documents.append({"id": f"p{len(documents) + 1:04}", **document})
-                shelf.append((traits, documents[-1]))
-            wishes = [(), *((word,) for word in (*_MAKERS, *_COLOURS, *_STYLES))]
-            wishes += rng.sample([(style, colour) for style in _STYLES for colour in _COLOURS], 8)
-            for words in wishes:
-                query = " ".join([*words, product]).lower()
-                judgments += [
-                    (query, document["id"], _grade(rng, words, traits, document))
-                    for traits, document in shelf
-                ]
-    return documents, judgments
+                catalogue.append((traits, {"id": f"p{len(catalogue) + 1:04}", **document}))
+    judgments = []
+    for product in dict.fromkeys(traits.product for traits, _ in catalogue):
+        wishes = [(), *((word,) for word in (*_MAKERS, *_COLOURS, *_STYLES))]
+        wishes += rng.sample([(style, colour) for style in _STYLES for colour in _COLOURS], 8)
+        for words in wishes:
+            query, asked = " ".join([*words, product]).lower(), {*words, *product.split()}
+            shelf = [item for item in catalogue if item[0].product == product]
+            judgments += [
+                (query, document["id"], _grade(rng, words, traits, document)) for traits, document in shelf
+            ]
+            # Search also finds other products that share a word, so the model has to see some of those.
+            strays = [
+                document
+                for traits, document in catalogue
+                if traits.product != product and asked & {*traits, *traits.product.split()}
+            ]
+            judgments += [(query, document["id"], 0) for document in rng.sample(strays, min(len(strays), 15))]
+    return [document for _, document in catalogue], judgments
 
 
 def _document(

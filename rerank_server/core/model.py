@@ -32,10 +32,10 @@ class Model:
             )
         self._scorer = ForestScorer(forest)
         split_by_category = np.unique(forest.nodes["feature"][forest.nodes["flags"] & CATEGORICAL > 0])
-        self._categorical = {
-            *self.facts.get("categorical", ()),
-            *(self.feature_names[i] for i in split_by_category if i >= 0),
-        }
+        # An imported model may split on bare codes, which the hash of a text would never match.
+        self._categorical = set(
+            self.facts.get("categorical", [self.feature_names[i] for i in split_by_category if i >= 0])
+        )
 
     @property
     def feature_names(self) -> tuple[str, ...]:
@@ -62,9 +62,10 @@ class Model:
         return {self.feature_names[i]: float(shares[i]) for i in np.argsort(-shares, kind="stable")}
 
     def _matrix(self, X: Any) -> np.ndarray:
-        if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f":
-            return X
-        return as_matrix(X, self.feature_names, self._categorical)
+        if not (type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f"):
+            X = as_matrix(X, self.feature_names, self._categorical)
+        # RankLib files and dumps do not say how many features follow the last one used.
+        return X[:, : self.forest.n_features] if self.facts.get("open_ended") else X
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (self.forest, self.features.to_json(), self.facts)

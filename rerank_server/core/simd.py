@@ -1,7 +1,8 @@
 """Fixed-width vectors for kernels, on LLVM's portable vector types.
 
 LLVM turns the same kernel into AVX-512, AVX2 or NEON code. Operators work lane by lane, and a scalar
-operand stands in every lane. Lane counts are constants. Indexes are flat, and nothing is bounds-checked.
+or a shorter vector is repeated to fill the lanes. Lane counts are constant powers of two. Indexes are flat,
+and nothing is bounds-checked.
 """
 
 import operator
@@ -45,7 +46,7 @@ def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 def _as_vector(context: Any, builder: Any, value: Any, source: Any, vector: Vector) -> Any:
     if isinstance(source, Vector):
-        return value
+        return _join(builder, [value] * (vector.lanes // source.lanes))
     empty = ir.Constant(context.get_value_type(vector), ir.Undefined)
     first = builder.insert_element(empty, context.cast(builder, value, source, vector.dtype), _I32(0))
     return _shuffle(builder, first, empty, [0] * vector.lanes)
@@ -53,9 +54,11 @@ def _as_vector(context: Any, builder: Any, value: Any, source: Any, vector: Vect
 
 def _common(left: Any, right: Any) -> Vector | None:
     """Return the type in which two operands meet, if one is a vector and the other fits it."""
-    vector, other = (left, right) if isinstance(left, Vector) else (right, left)
-    fits = other == vector or isinstance(other, types.Number | types.Boolean)
-    return vector if isinstance(vector, Vector) and fits else None
+    vector, other = sorted((left, right), key=lambda operand: -getattr(operand, "lanes", 0))
+    if not isinstance(vector, Vector):
+        return None
+    fits = other.dtype == vector.dtype if isinstance(other, Vector) else isinstance(other, types.Number | types.Boolean)
+    return vector if fits else None
 
 
 def _define(function: Any, emit: Any, *, compares: bool = False) -> None:

@@ -97,3 +97,9 @@ def test_what_is_not_a_sum_of_leaves_is_refused_by_name(load, params, message):
 def test_the_json_dump_is_refused_with_the_fix(load):
     with pytest.raises(RerankError, match="save_model"):
         load(train(*training_data()).dump_model())
+
+
+def test_text_is_refused_where_the_file_has_only_codes(load):
+    model = load(train(*training_data(), categorical=[4]).model_to_string())
+    with pytest.raises(RerankError, match='"Column_4" must be numbers'):
+        model.score({name: [0] for name in model.feature_names} | {"Column_4": ["drama"]})

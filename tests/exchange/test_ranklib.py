@@ -66,3 +66,7 @@ def test_a_published_model_scores_as_in_ranklib(load, public_data):
     model = load(text)
     rows = edge_rows(model.forest, np.random.default_rng(0).uniform(0, 25, (50, 2)))
     assert_allclose(model.score(rows), ranklib_scores(text, rows), atol=1e-6)
+
+
+def test_an_array_may_go_on_past_the_last_feature_used(load):
+    assert load(ranklib(stump(2, 0, 2, 4))).score([[0, 1, 0, 0]]).tolist() == [0.5 * 4]

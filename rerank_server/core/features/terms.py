@@ -20,7 +20,7 @@ def _folding() -> np.ndarray:
     table = np.zeros(0x10000, np.uint32)
     for code in range(len(table)):
         if (character := chr(code)).isalnum() or unicodedata.category(character)[0] == "M":
-            first, *rest = unicodedata.normalize("NFKD", character.lower())
+            first, *rest = list(unicodedata.normalize("NFKD", character.lower()))
             table[code] = ord(first) if all("\u0300" <= mark <= "\u036f" for mark in rest) else code
     table[0x300:0x370] = _ACCENT
     return table

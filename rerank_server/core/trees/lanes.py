@@ -59,9 +59,9 @@ def score_in_lanes(
         )
         for lane in range(lanes):
             sums[lane] = base
-        step = leaf = 0
+        step = leaf = np.int64(0)
         for group in range(len(groups)):
-            stop, table_size = step + GROUP * groups[group, 0], np.int64(groups[group, 1])
+            stop, table_size = step + GROUP * groups[group, 0], int(groups[group, 1])
             if lanes == 16:
                 _descend(rows, starts, cuts, lows, step, stop, reached, 16, 16)
             elif lanes == 32:
@@ -146,13 +146,12 @@ def _descend(
     """Write the leaf that each candidate reaches in each tree of a group, `n_trees` trees at a time."""
     for tree in range(0, GROUP, n_trees):
         leaf = (load_repeated(lows, 0, n_trees, lanes) & 0) - BIAS
-        next_leaf = np.int8(-BIAS)
+        next_leaf = full(np.int8(-BIAS), 64)
         for step in range(first_step + tree, stop, GROUP):
-            next_leaf = np.int8(next_leaf + 1)
-            goes_right = load_each(rows, starts, step, n_trees, lanes) > load_repeated(
-                cuts, step, n_trees, lanes
-            )
-            leaf = where(goes_right & (leaf >= load_repeated(lows, step, n_trees, lanes)), next_leaf, leaf)
+            next_leaf += 1
+            is_under = leaf >= load_repeated(lows, step, n_trees, lanes)
+            values = load_each(rows, starts, step, n_trees, lanes)
+            leaf = where(is_under & (values > load_repeated(cuts, step, n_trees, lanes)), next_leaf, leaf)
         store(reached, tree * lanes, leaf ^ BIAS)
 
 

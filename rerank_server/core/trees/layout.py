@@ -78,7 +78,8 @@ def _by_key(keys: np.ndarray, members: np.ndarray) -> list[tuple[int, np.ndarray
 def _numeric_rows(
     nodes: np.ndarray, splits: np.ndarray, rows: np.ndarray, cuts: np.ndarray
 ) -> tuple[np.ndarray, list[np.ndarray]]:
-    slots, thresholds = [], []
+    slots: list[tuple[int, int, bool]] = []
+    thresholds = []
     keys = 2 * nodes["feature"][splits].astype(np.int64) + (nodes["flags"][splits] & ZERO_IS_MISSING > 0)
     for key, members in _by_key(keys, splits):
         distinct, position = np.unique(nodes["threshold"][members], return_inverse=True)

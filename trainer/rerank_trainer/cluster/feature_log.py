@@ -112,8 +112,11 @@ def log_features(
             absent.filter(pl.col("grade") > 0).group_by("query_id", maintain_order=True).agg("grade").rows()
         ),
     }
-    if "split" in table.columns:
-        provenance["splits"] = dict(per_query.select("query_id", "split").drop_nulls().rows())
+    for column, key in (("split", "splits"), ("time_ms", "times_ms")):
+        if column in table.columns:
+            provenance[key] = dict(per_query.select("query_id", column).drop_nulls().rows())
+    if contexts := {query.id: query.context for query in queries if query.context}:
+        provenance["contexts"] = contexts
     dataset = RankingDataset.from_rows(
         found.features[rows["index"].to_numpy()],
         rows["grade"].fill_null(0).to_numpy(),

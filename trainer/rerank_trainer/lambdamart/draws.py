@@ -6,7 +6,7 @@ from rerank_server.core.jit import inner_kernel
 
 
 @inner_kernel
-def draw(seed: int, place: int) -> int:
+def draw(seed: int, place: int) -> np.int64:
     """Return 63 random bits, which may seed further draws. This is SplitMix64's mixer."""
     bits = np.uint64(seed) + np.uint64(place + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -15,13 +15,13 @@ def draw(seed: int, place: int) -> int:
 
 
 @inner_kernel
-def as_share(bits: int) -> float:
+def as_share(bits: int) -> np.float32:
     """Spread the low 24 bits evenly over 0 to 1."""
     return np.float32(bits & 0xFFFFFF) * np.float32(2.0**-24)
 
 
 @inner_kernel
-def as_noise(bits: int) -> float:
+def as_noise(bits: int) -> np.float32:
     """Return a bell-shaped number with mean 0 and deviation 1: the sum of three even ones."""
     return np.float32((bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) - 0x18000) * np.float32(
         2.0**-15
