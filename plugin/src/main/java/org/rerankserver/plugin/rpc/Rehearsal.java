@@ -3,6 +3,7 @@ package org.rerankserver.plugin.rpc;
 import io.grpc.Server;
 import io.grpc.netty.shaded.io.grpc.netty.NettyChannelBuilder;
 import io.grpc.netty.shaded.io.grpc.netty.NettyServerBuilder;
+import io.grpc.netty.shaded.io.netty.channel.ChannelOption;
 import io.grpc.netty.shaded.io.netty.channel.EventLoopGroup;
 import io.grpc.netty.shaded.io.netty.channel.local.LocalAddress;
 import io.grpc.netty.shaded.io.netty.channel.local.LocalChannel;
@@ -40,6 +41,7 @@ final class Rehearsal {
     private static void call(EventLoopGroup eventLoop) throws IOException {
         Server server = NettyServerBuilder.forAddress(LocalAddress.ANY)
                 .channelType(LocalServerChannel.class)
+                .withChildOption(ChannelOption.SO_KEEPALIVE, null) // unset, or Netty warns that it is unknown
                 .bossEventLoopGroup(eventLoop)
                 .workerEventLoopGroup(eventLoop)
                 .directExecutor()
@@ -56,6 +58,7 @@ final class Rehearsal {
         NettyChannelBuilder channel = NettyChannelBuilder.forAddress(
                         server.getListenSockets().get(0))
                 .channelType(LocalChannel.class, LocalAddress.class)
+                .withOption(ChannelOption.SO_KEEPALIVE, null)
                 .overrideAuthority("rehearsal");
         try (Connection connection = new Connection(channel, eventLoop)) {
             RerankRequest request = RerankRequest.newBuilder()
