@@ -14,11 +14,22 @@ from rerank_server.core.errors import RerankError
 if TYPE_CHECKING:
     from rerank_trainer.judgments import Dropped, Judgments
 
-judgments_app = App(name="judgments", help="Inspect and convert judgment lists.")
+judgments_app = App(name="judgments", help="Inspect and convert judgment lists, or make one from clicks.")
+judgments_app.command(
+    "rerank_cli.commands.clicks:from_clicks",
+    name="from-clicks",
+    help="Make judgments from a log of searches and clicks.",
+)
 
 MOST_GRADES_SHOWN = 12
+DEFAULT_CONFIG = Path("rerank.yaml")
 
 Sources = Annotated[list[Path], Parameter(negative="")]
+OutputFormat = Annotated[
+    Literal["workbench", "trec", "csv", "parquet"] | None,
+    Parameter(help="Format to write. By default the suffix tells: .json, .qrels or .txt, .csv, .parquet."),
+]
+ConfigPath = Annotated[Path, Parameter(help="The rerank.yaml to use.")]
 
 
 @Parameter(name="*", group="Reading judgments")
@@ -48,11 +59,19 @@ class JudgmentOptions:
     encoding: str | None = None
     decimal_comma: bool | None = None
 
-    def read(self, paths: Sequence[Path]) -> "Judgments":
+    def read(self, paths: Sequence[Path], config: Path = DEFAULT_CONFIG) -> "Judgments":
+        """The config is opened only if a source is a Workbench list on its cluster."""
         from rerank_trainer.judgments import read_judgments
 
+        def fetch(wanted: str) -> dict[str, Any]:
+            from rerank_server.config import load_config
+            from rerank_trainer.cluster.connection import Cluster
+            from rerank_trainer.cluster.workbench import fetch_list
+
+            return fetch_list(Cluster(load_config(config)), wanted)
+
         options: dict[str, Any] = {**vars(self), "grade_map": self.grade_map and _grade_map(self.grade_map)}
-        return read_judgments(paths, **options)
+        return read_judgments(paths, **options, fetch_list=fetch)
 
 
 DEFAULT_OPTIONS = JudgmentOptions()
@@ -66,14 +85,26 @@ def note_dropped(dropped: "Mapping[str, Dropped]") -> None:
         note(f"Left out {rows.count:,} {'row' if rows.count == 1 else 'rows'}: {reason}{examples}")
 
 
+def refuse_to_overwrite(out: Path, sources: Sequence[Path]) -> None:
+    if out.resolve() in {source.resolve() for source in sources}:
+        raise RerankError(f"{out} is one of the files to read. Give --out another name.")
+
+
 @judgments_app.command
-def show(sources: Sources, /, *, options: JudgmentOptions = DEFAULT_OPTIONS, json: JsonFlag = False) -> None:
+def show(
+    sources: Sources,
+    /,
+    *,
+    config: ConfigPath = DEFAULT_CONFIG,
+    options: JudgmentOptions = DEFAULT_OPTIONS,
+    json: JsonFlag = False,
+) -> None:
     """Show what is read from judgment files, and what is left out.
 
     Args:
-        sources: Judgment files in any known format. Several are merged.
+        sources: Judgment files, or workbench:NAME for a list on the config's cluster. Several are merged.
     """
-    judgments = options.read(sources)
+    judgments = options.read(sources, config)
     note_dropped(judgments.dropped)
     summary = _summary(judgments)
     if json:
@@ -99,22 +130,21 @@ def convert(
     /,
     *,
     out: Path,
-    to: Literal["workbench", "trec", "csv"] | None = None,
+    to: OutputFormat = None,
+    config: ConfigPath = DEFAULT_CONFIG,
     options: JudgmentOptions = DEFAULT_OPTIONS,
     json: JsonFlag = False,
 ) -> None:
-    """Write judgments as a Workbench list, TREC qrels or CSV.
+    """Write judgments as a Workbench list, TREC qrels, CSV or Parquet.
 
     Args:
-        sources: Judgment files in any known format. Several are merged.
+        sources: Judgment files, or workbench:NAME for a list on the config's cluster. Several are merged.
         out: File to write.
-        to: Format to write. By default .json is workbench, .qrels and .txt are trec, and .csv is csv.
     """
     from rerank_trainer.judgments.export import write_judgments
 
-    if out.resolve() in {source.resolve() for source in sources}:
-        raise RerankError(f"{out} is one of the files to read. Give --out another name.")
-    judgments = options.read(sources)
+    refuse_to_overwrite(out, sources)
+    judgments = options.read(sources, config)
     note_dropped(judgments.dropped)
     for remark in write_judgments(judgments, out, to):
         note(remark)

@@ -10,9 +10,15 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.files import replacing
 from rerank_trainer.judgments.merging import Judgments, average
 
-Format = Literal["workbench", "trec", "csv"]
+Format = Literal["workbench", "trec", "csv", "parquet"]
 
-SUFFIXES: dict[str, Format] = {".json": "workbench", ".qrels": "trec", ".txt": "trec", ".csv": "csv"}
+SUFFIXES: dict[str, Format] = {
+    ".json": "workbench",
+    ".qrels": "trec",
+    ".txt": "trec",
+    ".csv": "csv",
+    ".parquet": "parquet",
+}
 WORKBENCH_LIMIT = 10_000  # index.mapping.nested_objects.limit, which counts queries and ratings
 
 _GRADE_TEXT = pl.col("grade").cast(pl.String).str.strip_suffix(".0")
@@ -20,11 +26,21 @@ _GRADE_TEXT = pl.col("grade").cast(pl.String).str.strip_suffix(".0")
 
 def write_judgments(judgments: Judgments, path: Path, to: Format | None = None) -> list[str]:
     """Write in the format `to`, or else the one that the suffix implies. Return notes for the user."""
+    writers = {
+        "workbench": _write_workbench,
+        "trec": _write_trec,
+        "csv": _write_csv,
+        "parquet": _write_parquet,
+    }
+    return writers[format_for(path, to)](judgments.table, path)
+
+
+def format_for(path: Path, to: Format | None = None) -> Format:
     if (to := to or SUFFIXES.get(path.suffix.lower())) is None:
         raise RerankError(f"{path}: end the name with {', '.join(SUFFIXES)}, or choose the format with --to.")
     if path.suffix.lower() == ".gz":
         raise RerankError(f"{path}: judgments are written uncompressed. Leave out .gz.")
-    return {"workbench": _write_workbench, "trec": _write_trec, "csv": _write_csv}[to](judgments.table, path)
+    return to
 
 
 def workbench_document(table: pl.DataFrame, name: str) -> dict[str, Any]:
@@ -81,6 +97,12 @@ def _write_trec(table: pl.DataFrame, path: Path) -> list[str]:
                 _defuse(topics).write_csv(topics_draft, separator="\t")
             notes.append(f"Qrels hold no query text. The texts are in {beside}.")
     return notes
+
+
+def _write_parquet(table: pl.DataFrame, path: Path) -> list[str]:
+    with replacing(path) as draft:
+        table.drop("where").write_parquet(draft)
+    return []
 
 
 def _write_csv(table: pl.DataFrame, path: Path) -> list[str]:

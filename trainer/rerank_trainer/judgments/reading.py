@@ -1,6 +1,6 @@
 """Recognise each file's format and read them all into one list."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from rerank_trainer.judgments.query_texts import sibling_queries, with_texts
 from rerank_trainer.judgments.source import Rating, Source, rating_rows
 from rerank_trainer.judgments.table_source import table_source
 
+WORKBENCH_PREFIX = "workbench:"
+
 
 def read_judgments(
     paths: Sequence[Path],
@@ -28,6 +30,7 @@ def read_judgments(
     sheet: str | None = None,
     encoding: str | None = None,
     decimal_comma: bool | None = None,
+    fetch_list: Callable[[str], dict[str, Any]] | None = None,
 ) -> Judgments:
     """Read and merge judgment files. docs/judgments.md lists the formats and the rules.
 
@@ -36,6 +39,7 @@ def read_judgments(
         queries: A file of query ids and texts. BEIR's and WANDS's are found without it.
         grade_map: The grade of each word, in place of the built-in scales.
         decimal_comma: Whether "1,250" is 1.25. Needed only where the file does not show it.
+        fetch_list: Returns a cluster's Workbench list by id or name, for sources written "workbench:NAME".
     """
     if not paths:
         raise RerankError("Name at least one judgment file.")
@@ -43,6 +47,10 @@ def read_judgments(
     options = TableOptions(query_column, query_id_column, doc_column, grades, sheet, encoding, decimal_comma)
     sources = []
     for path in map(Path, paths):
+        if fetch_list and (name := str(path)).startswith(WORKBENCH_PREFIX):
+            ratings = workbench(fetch_list(name.removeprefix(WORKBENCH_PREFIX)), name)
+            sources.append(Source(f"{name} (Search Relevance Workbench)", rating_rows(ratings)))
+            continue
         source = _read_source(path, options)
         texts = queries or (None if source.rows["query"].count() else sibling_queries(path))
         # Among several files, one that has its own texts and no ids has nothing to look up.

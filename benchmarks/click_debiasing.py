@@ -1,0 +1,101 @@
+"""Measure what training on `rerank judgments from-clicks` gains over training on raw clicks.
+
+    python -m benchmarks.click_debiasing --data DIR --features msrd.parquet [--on valid]
+
+MSRD (Metarank, judged by Toloka workers): clicks are simulated over the training and validation queries. Each
+model trains on the first and stops on the second, with its own kind of label, so the click models never see a
+judgment. Raw clicks are each document's click rate. All are scored against the test queries' judgments. The
+method's constants were chosen with `--on valid` in the first setting only. The feature file is what
+`rerank features --split` writes for MSRD.
+
+ranklens (Metarank, real clicks by Toloka workers): see benchmarks/click_ranklens.py.
+"""
+
+import argparse
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from benchmarks.click_ranklens import report_ranklens
+from benchmarks.click_simulation import Setting, from_clicks, write_log
+from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.feature_files import read_feature_file
+from rerank_trainer.datasets.gains import choose_gain
+from rerank_trainer.evaluation.offline import mean_metrics, rank_rows
+from rerank_trainer.holdout import divide
+from rerank_trainer.lambdamart.params import Params
+from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
+
+SETTINGS = {
+    "main": Setting(),
+    "fixed-order": Setting(drift=0),
+    "weak-bias": Setting(exponent=0.6),
+    "strong-bias": Setting(exponent=1.5),
+    "stopping": Setting(stopping=0.5),
+    "sparse": Setting(searches_per_query=10),
+}
+
+
+def relabelled(
+    dataset: RankingDataset, table: pl.DataFrame, label: pl.Expr, weighted: bool
+) -> RankingDataset:
+    """Keep the queries that someone searched for."""
+    assert dataset.doc_ids is not None
+    keys = {"query": np.repeat(dataset.query_ids, dataset.sizes).tolist(), "doc_id": dataset.doc_ids.tolist()}
+    rows = pl.DataFrame(keys).join(table, on=list(keys), how="left", maintain_order="left")
+    labels, weights = rows.select(label).to_series().to_numpy(), rows["weight"].to_numpy()
+    dataset = replace(dataset, labels=labels, weights=weights if weighted else None)
+    return dataset.take(~np.isnan(labels[dataset.offsets[:-1]]))
+
+
+def report_msrd(dataset: RankingDataset, on: str, settings: list[str], seed: int, scratch: Path) -> None:
+    judged = getattr(divide(dataset, None, 0), on)
+    splits = dataset.provenance["splits"]
+    logged = dataset.take(np.array([splits[query_id] != "test" for query_id in dataset.query_ids.tolist()]))
+
+    def ndcg(scores: np.ndarray) -> float:
+        return mean_metrics(rank_rows(judged, scores, choose_gain(judged.labels)))["ndcg@10"] or 0.0
+
+    def trained(labelled: RankingDataset, params: Params) -> float:
+        train, valid, _ = divide(labelled, None, 0)
+        return ndcg(train_lambdamart(train, valid, params, RunOptions(n_jobs=1)).score(judged.features))
+
+    true = trained(logged, Params())
+    print(f"MSRD, {on}, NDCG@10: first stage {ndcg(judged.first_stage_scores):.4f}, judgments {true:.4f}")
+    print("Simulated    Bias from  Seen at 10 (set)  Raw clicks  Debiased  Gap closed")
+    for name in settings:
+        write_log(logged, SETTINGS[name], scratch / "ubi.ndjson", seed)
+        table, bias = from_clicks(scratch / "ubi.ndjson")
+        rates = relabelled(logged, table, pl.col("clicks") / pl.col("impressions"), weighted=False)
+        raw = trained(rates, Params(gain="linear"))
+        debiased = trained(relabelled(logged, table, pl.col("grade"), weighted=True), Params())
+        print(
+            f"{name:12} {bias['method']:10} {bias['positions'][9]['examination']:8.3f} "
+            f"({10 ** -SETTINGS[name].exponent:.3f}) {raw:11.4f} {debiased:9.4f} "
+            f"{(debiased - raw) / (true - raw):11.0%}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, help="the folder of public data sets, for ranklens")
+    parser.add_argument("--features", type=Path, help="MSRD's feature file")
+    parser.add_argument("--on", choices=("valid", "test"), default="test")
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    if not args.data and not args.features:
+        parser.error("give --data, --features or both")
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.features:
+            report_msrd(read_feature_file(args.features), args.on, args.settings, args.seed, Path(scratch))
+        if args.data:
+            report_ranklens(args.data / "ranklens" / "events.jsonl.gz", args.on, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

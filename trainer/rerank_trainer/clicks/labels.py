@@ -1,0 +1,142 @@
+"""From impressions to a grade, a weight and further labels for each query and document."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import polars as pl
+
+from rerank_server.core.errors import RerankError
+from rerank_trainer.clicks.impressions import impressions_of
+from rerank_trainer.clicks.ledger import Ledger
+from rerank_trainer.clicks.log import ClickLog
+from rerank_trainer.clicks.position_bias import PositionBias, estimate_bias
+from rerank_trainer.datasets.gains import LARGEST_GRADE
+from rerank_trainer.judgments import Dropped
+
+# Chosen on the validation queries of benchmarks/click_debiasing.py. Rare pairs shrink toward 0: pulled toward
+# the mean, they outrank the documents that users saw and passed over, and trained worse than raw clicks.
+STRAY_SHARE, SMOOTHING_CLICKS, HALF_WEIGHT_CLICKS = 0.5, 0.2, 0.5
+PRIOR_OBSERVATIONS = 2
+_DECIMALS = 4
+_COUNTS = ("impressions", "clicks", "carts", "purchases", "dwells", "log_dwell")
+
+
+@dataclass(frozen=True)
+class ClickLabels:
+    """`n_read` equals `n_used` plus all the dropped records. Noted records are among the used.
+
+    Attributes:
+        table: A judgment table, sorted by query and document. docs/clicks.md describes its columns.
+        positions: The `impressions`, `clicks` and `examination` at each `position`, counted from 1.
+        bias_method: A key of `position_bias.METHODS`.
+    """
+
+    table: pl.DataFrame
+    positions: pl.DataFrame
+    bias_method: str
+    n_read: int
+    dropped: dict[str, Dropped]
+    noted: dict[str, Dropped]
+
+    @property
+    def n_used(self) -> int:
+        return self.n_read - sum(records.count for records in self.dropped.values())
+
+
+def label_clicks(
+    log: ClickLog,
+    *,
+    actions: Mapping[str, str] | None = None,
+    max_delay_minutes: float | None = None,
+    votes_per_user: int = 1,
+    bias_exponent: float | None = None,
+) -> ClickLabels:
+    """Make judgments from a log. docs/clicks.md gives the method.
+
+    Args:
+        actions: What the log's own action names mean, as in {"product_open": "click"}.
+        max_delay_minutes: Leave out responses that come this long after their search.
+        votes_per_user: How many impressions one user's searches are worth, at most, for a query and document.
+        bias_exponent: Take examination to be 1 / position ** this, and do not estimate it.
+    """
+    ledger = Ledger(log.records)
+    parts = impressions_of(log, ledger, actions or {}, max_delay_minutes)
+    cells = pl.concat(_count(part, votes_per_user) for part in parts)
+    if not cells["clicks"].sum():
+        lost = "".join(f"\n  {n.count:,}: {reason} ({n.examples[0]})" for reason, n in ledger.dropped.items())
+        raise RerankError(
+            f"Found no click on a shown result in {log.records.height:,} records. Labels need clicks, and "
+            "impression events or the queries' hit lists. Name the queries and the events, and any action "
+            f"of your own with --action NAME=click.{lost and ' Left out:'}{lost}"
+        )
+    cells = cells.sort("query", "doc", "position").with_columns(pair=pl.struct("query", "doc").rle_id())
+    bias = estimate_bias(cells) if bias_exponent is None else PositionBias.power_law(bias_exponent)
+    cells = cells.with_columns(examination=bias(cells["position"].to_numpy()))
+    positions = cells.group_by(pl.col("position") + 1).agg(
+        pl.col("impressions", "clicks").sum(), pl.col("examination").first()
+    )
+    return ClickLabels(
+        _judgments(cells),
+        positions.sort("position"),
+        bias.method,
+        log.records.height,
+        ledger.dropped,
+        ledger.noted,
+    )
+
+
+def _count(impressions: pl.DataFrame, votes_per_user: int) -> pl.DataFrame:
+    """Sum by query, document and position. A user's repeats share one vote, so a flood is one click."""
+    vote, dwell_s = pl.col("vote"), pl.col("dwell_s")
+    voted = impressions.with_columns(vote=(votes_per_user / pl.len().over("query", "doc", "user")).clip(0, 1))
+    outcomes = (
+        pl.lit(1),
+        pl.col("click"),
+        pl.col("cart"),
+        pl.col("purchase"),
+        dwell_s.is_not_null(),
+        dwell_s.log1p(),
+    )
+    voted = voted.with_columns(
+        **{name: vote * outcome for name, outcome in zip(_COUNTS, outcomes, strict=True)}
+    )
+    # Rounded, so that the order of summing cannot tip a threshold.
+    sums = pl.col(_COUNTS).sum().round(9)
+    return voted.group_by("query", "doc", "position").agg(pl.col("nameless").any(), sums)
+
+
+def _judgments(cells: pl.DataFrame) -> pl.DataFrame:
+    looks = (pl.col("impressions") * pl.col("examination")).sum()
+    pairs = cells.group_by("pair", maintain_order=True).agg(
+        pl.col("query", "doc").first(), pl.col("nameless").any(), pl.col(_COUNTS).sum(), looks=looks
+    )
+    clicks, query = pl.col("clicks"), pl.col("query").cast(pl.String)
+    attraction = clicks.sum() / pl.col("looks").sum()
+    expected = pl.col("looks") * attraction  # the clicks that an average document would get in these places
+    gain = (clicks - STRAY_SHARE * expected).clip(0) / (expected + SMOOTHING_CLICKS)
+    further = {
+        "label.click": (attraction * (clicks + 1) / (expected + 1)).clip(0, 1),
+        "label.cart": _smoothed_mean("carts", "clicks"),
+        "label.purchase": _smoothed_mean("purchases", "clicks"),
+        "label.dwell_s": _smoothed_mean("log_dwell", "dwells").exp() - 1,
+    }
+    table = pairs.select(
+        query_id=query,
+        query=pl.when(~pl.col("nameless")).then(query),
+        doc_id=pl.col("doc").cast(pl.String),
+        grade=(1 + gain).log(2).clip(0, LARGEST_GRADE),  # so that the default gain, 2^grade - 1, is `gain`
+        weight=(expected / (expected + HALF_WEIGHT_CLICKS)).clip(10**-_DECIMALS),
+        **further,
+        impressions="impressions",
+        clicks=clicks,
+        where=pl.lit("the click log"),
+    )
+    unknown = [name for name in further if not table[name].count()]
+    return table.drop(unknown).with_columns(pl.col(pl.Float64).round(_DECIMALS))
+
+
+def _smoothed_mean(total: str, count: str) -> pl.Expr:
+    """Add a few observations at the log's mean. Null with none, or if the whole log has only zeros."""
+    mean = pl.col(total).sum() / pl.col(count).sum()
+    smoothed = (pl.col(total) + PRIOR_OBSERVATIONS * mean) / (pl.col(count) + PRIOR_OBSERVATIONS)
+    return pl.when(pl.col(count) > 0, mean > 0).then(smoothed)
