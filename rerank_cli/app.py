@@ -15,11 +15,12 @@ from rerank_cli.commands.model import model_app
 from rerank_cli.commands.plugin import plugin_app
 from rerank_cli.commands.serve import serve
 from rerank_cli.commands.train import train
+from rerank_cli.commands.tune import tune
 from rerank_cli.output import note
 from rerank_server.core.errors import RerankError
 
 app = App(name="rerank", help="Learning to rank for OpenSearch.", help_format="plaintext")
-VERBS: tuple[Callable[..., None], ...] = (demo, features, train, evaluate, serve, deploy)
+VERBS: tuple[Callable[..., None], ...] = (demo, features, train, tune, evaluate, serve, deploy)
 for position, verb in enumerate(VERBS):
     app.command(verb, sort_key=position)
 for group in (judgments_app, model_app, plugin_app):

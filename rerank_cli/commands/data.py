@@ -1,8 +1,8 @@
-"""Where `features`, `train` and `evaluate` get their rows: a feature file, or judgments and a cluster."""
+"""Where the offline verbs get their rows: a feature file, or judgments and a cluster."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
@@ -28,13 +28,16 @@ class DataOptions:
     Attributes:
         judgments: Judgment files. Their features are logged from the cluster that the config names.
         data: A feature file: Parquet, LETOR or a table.
-        split: A table that puts each query in train, valid or test.
+        split: A table of queries, with any of the columns split (train, valid or test), group and type.
+        split_by: What stays together: a query, a group (from --split, or else the queries that share
+            their best document), or the latest queries by query_time.
     """
 
     config: ConfigPath = DEFAULT_CONFIG
     judgments: Annotated[list[Path] | None, Parameter(negative="", consume_multiple=True)] = None
     data: Path | None = None
     split: Path | None = None
+    split_by: Literal["query", "group", "time"] | None = None
     reading: JudgmentOptions = DEFAULT_OPTIONS
 
     def load_config(self) -> "Config":
@@ -42,7 +45,9 @@ class DataOptions:
 
         return load_config(self.config)
 
-    def load(self) -> "tuple[RankingDataset, dict[str, Any]]":
+    def load(
+        self, *, type_column: str | None = None, now_ms: int | None = None
+    ) -> "tuple[RankingDataset, dict[str, Any]]":
         """Return the rows, and an account of the judgments that they came from."""
         if bool(self.judgments) == bool(self.data):
             raise RerankError("Give either --judgments FILE, with a config, or --data FILE.")
@@ -52,14 +57,33 @@ class DataOptions:
         if self.data:
             dataset = self.read_features(self.data)
         else:
-            dataset, account = log_with_progress(self.load_config(), self.reading.read(self.judgments or ()))
-        if self.split:
-            from rerank_trainer.datasets.split_file import read_split
-
-            dataset = replace(
-                dataset, provenance={**dataset.provenance, "splits": read_split(self.split, dataset)}
-            )
+            judgments = self.reading.read(self.judgments or ())
+            dataset, account = log_with_progress(self.load_config(), judgments, now_ms)
+        dataset = self._with_query_facts(dataset, type_column)
         return dataset, {"n_queries": dataset.n_queries, "n_rows": dataset.n_rows, **account}
+
+    def _with_query_facts(self, dataset: "RankingDataset", type_column: str | None) -> "RankingDataset":
+        from rerank_trainer.datasets.groups import groups_by_best_document
+
+        contexts, key = dataset.provenance.get("contexts", {}), (type_column or "").removeprefix("context.")
+        types = {query_id: context[key] for query_id, context in contexts.items() if key in context}
+        if self.split:
+            from rerank_trainer.datasets.split_file import with_split
+
+            dataset = with_split(dataset, self.split, None if types else type_column)
+        elif type_column and not types:
+            raise RerankError(
+                f'--by is "{type_column}", but the judgments have no column context.{key}. '
+                "Give --split a table of the queries that has the column."
+            )
+        facts = dataset.provenance | ({"types": types} if types else {})
+        if self.split_by:
+            facts["split_by"] = self.split_by
+        if self.split_by == "query":
+            facts.pop("groups", None)
+        elif self.split_by == "group" and not facts.get("groups"):
+            facts["groups"] = groups_by_best_document(dataset)
+        return replace(dataset, provenance=facts)
 
     def read_features(self, path: Path) -> "RankingDataset":
         from rerank_trainer.datasets.feature_files import read_feature_file
@@ -80,7 +104,9 @@ class DataOptions:
 DEFAULT_DATA = DataOptions()
 
 
-def log_with_progress(config: "Config", judgments: "Judgments") -> "tuple[RankingDataset, dict[str, Any]]":
+def log_with_progress(
+    config: "Config", judgments: "Judgments", now_ms: int | None = None
+) -> "tuple[RankingDataset, dict[str, Any]]":
     import numpy as np
 
     from rerank_trainer.cluster.feature_log import log_features
@@ -88,12 +114,13 @@ def log_with_progress(config: "Config", judgments: "Judgments") -> "tuple[Rankin
     with progress_bar(
         "Logging features", judgments.table.drop_nulls("query")["query_id"].n_unique()
     ) as advance:
-        log = log_features(config, judgments, advance)
+        log = log_features(config, judgments, advance, now_ms=now_ms)
     dataset = log.dataset
     note(f"Used {log.n_used:,} of {log.n_read:,} judgments, for {dataset.n_queries:,} queries.")
     note_dropped(log.dropped)
     if log.n_added_negatives:
         note(f"The judgments are all positive, so {log.n_added_negatives:,} unjudged top hits got grade 0.")
+        dataset = replace(dataset, provenance=dataset.provenance | {"only_positives": True})
     if empty := np.array(dataset.feature_names)[np.isnan(dataset.features).all(axis=0)].tolist():
         note(f"Missing in every row, so of no use: {', '.join(empty)}.")
     dropped = {reason: vars(rows) for reason, rows in log.dropped.items()}

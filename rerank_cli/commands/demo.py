@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from rerank_cli.commands.evaluate import print_metrics
+from rerank_cli.commands.results import print_metrics
 from rerank_cli.commands.serve import wait_for_signal
 from rerank_cli.output import JsonFlag, note, print_json, print_table, say
 

@@ -1,80 +1,148 @@
 """`rerank evaluate`."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
-from rerank_cli.output import JsonFlag, note, print_json, print_table, say
+from rerank_cli.commands.results import ReportPath, check_report_path, print_comparison, save_report
+from rerank_cli.output import JsonFlag, note, print_json, progress_bar
+from rerank_server.core.errors import RerankError, suggest
+
+if TYPE_CHECKING:
+    from rerank_server.core.model import Model
+    from rerank_trainer.datasets.dataset import RankingDataset
+
+Texts = Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)]
+
+# Apart from 1 and 2, so that a script can tell a weak model from a broken run.
+BELOW_THE_BAR = 3
 
 
 def evaluate(
     *,
-    model: Annotated[list[Path] | None, Parameter(negative="", consume_multiple=True)] = None,
+    model: Texts = None,
     source: DataOptions = DEFAULT_DATA,
-    metric: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None,
+    metric: Texts = None,
+    convention: str = "ours",
     gain: str | None = None,
+    live: Annotated[bool, Parameter(negative="")] = False,
+    among: Literal["judged", "index"] = "judged",
+    by: str | None = None,
+    fail_below: Texts = None,
+    report: ReportPath = None,
     json: JsonFlag = False,
 ) -> None:
     """Compare models with the first stage, on the queries that they were not trained on.
 
     Args:
-        model: Models' folders or files; by default the config's models.
-        metric: ndcg, err, map, mrr, precision or recall, with or without a cutoff; ndcg@10 by default.
+        model: Models' folders or files, or their names in the config; by default all of the config's.
+        metric: ndcg, err, map, mrr, precision, recall, judged or mean_ndcg, with or without cutoffs, as in
+            ndcg@5,10. The default is ndcg@10.
+        convention: ours, trec_eval, rank_eval or letor.
         gain: exponential, linear, or a table such as "0=0,1=1,2=10".
+        live: Rank by real searches through the deployed pipeline.
+        among: What a live search ranks: the query's judged documents, or the whole index.
+        by: A column of the --split table, or a key of the judgments' context, to break results down by.
+        fail_below: Exit with 3 if a model is below this bar: 0.8, map=0.5 or first_stage.
     """
-    from rerank_server.core.model_store import load_model
+    from rerank_server.config import FIRST_STAGE
     from rerank_trainer.datasets.gains import choose_gain, parse_gain
-    from rerank_trainer.evaluation.metrics import Metric
-    from rerank_trainer.evaluation.offline import (
-        DEFAULT_METRIC,
-        convention,
-        gain_of,
-        mean_metrics,
-        rank_offline,
-    )
-    from rerank_trainer.holdout import divide, seen_in_training
+    from rerank_trainer.evaluation.comparison import Comparison
+    from rerank_trainer.evaluation.conventions import find_convention
+    from rerank_trainer.evaluation.gate import Bar
+    from rerank_trainer.evaluation.metrics import parse_metrics
+    from rerank_trainer.evaluation.offline import DEFAULT_METRIC, gain_of, rank_offline, score_rows
 
-    metrics, rule = [Metric.parse(text) for text in metric or ()] or [DEFAULT_METRIC], parse_gain(gain)
-    models = {str(path): load_model(path) for path in model} if model else source.load_config().load_models()
-    dataset, account = source.load()
-    if "test" in dataset.provenance.get("splits", {}).values():
-        dataset = divide(dataset, None, 0).test or dataset
+    if among == "index" and not live:
+        raise RerankError("--among index needs real searches. Add --live.")
+    metrics, rules = parse_metrics(metric or ()) or [DEFAULT_METRIC], find_convention(convention)
+    bars, rule = [Bar.parse(text, metrics[0]) for text in fail_below or ()], parse_gain(gain) or rules.gain
+    metrics = list(dict.fromkeys([*metrics, *(bar.metric for bar in bars)]))
+    check_report_path(report, *map(Path, model or ()))
+    models = _load_models(model or (), source, live)
+    dataset, account = source.load(type_column=by)
+    # The scale is that of all the labels, so it does not depend on which queries are held out.
+    scale = (
+        choose_gain(dataset.labels, rule) if rule else gain_of(next(iter(models.values())), dataset.labels)
+    )
+    dataset, held_out = _unseen_queries(dataset, models)
+    if bars and held_out is False:
+        raise RerankError("--fail-below does not judge models by their training queries. Use other queries.")
+
+    if live:
+        from rerank_trainer.cluster.connection import Cluster
+        from rerank_trainer.evaluation.live import rank_live
+
+        cluster, judged_only = Cluster(config := source.load_config()), among == "judged"
+        with progress_bar("Searching", (1 + len(models)) * dataset.n_queries) as advance:
+            rankings = {
+                name: rank_live(
+                    cluster, config, dataset, name, scale, rules, judged_only=judged_only, progress=advance
+                )
+                for name in (FIRST_STAGE, *models)
+            }
+    else:
+        scores = {name: score_rows(dataset, each) for name, each in models.items()}
+        rankings = rank_offline(dataset, scores, scale, rules)
+    comparison = Comparison(dataset, rankings, metrics, scale)
+    result = comparison.to_json()
+    failures = [failure for bar in bars for failure in bar.failures(result["rankers"])]
+
+    kind = {True: "held-out", False: "training", None: "judged"}[held_out]
+    if report:
+        save_report(report, source, models, comparison, kind)
+    if json:
+        gate = {"passed": not failures, "failures": failures} if bars else {}
+        print_json({**account, "held_out": held_out, **result, **gate})
+    else:
+        print_comparison(comparison, kind)
+    for failure in failures:
+        note(f"Failed: {failure}")
+    if failures:
+        sys.exit(BELOW_THE_BAR)
+
+
+def _load_models(names: Sequence[str], source: DataOptions, live: bool) -> "dict[str, Model]":
+    """The server knows a model by its name in the config, so a live search cannot take a path."""
+    from rerank_server.config import FIRST_STAGE
+    from rerank_server.core.model_store import load_model
+
+    names = [name for name in names if name != FIRST_STAGE]
+    paths = [] if live else [name for name in names if Path(name).exists() or not source.config.exists()]
+    configured = source.load_config().load_models() if not names or len(paths) < len(names) else {}
+    for name in set(names) - {*paths, *configured}:
+        where = "" if live else " and no such path exists"
+        raise RerankError(f'{source.config} has no model named "{name}"{where}. {suggest(name, configured)}')
+    return {name: load_model(name) if name in paths else configured[name] for name in names or configured}
+
+
+def _unseen_queries(
+    dataset: "RankingDataset", models: "Mapping[str, Model]"
+) -> "tuple[RankingDataset, bool | None]":
+    """Return the queries to measure, and whether they are held out; None if a model does not say."""
+    import numpy as np
+
+    from rerank_trainer.datasets.groups import group_keys
+    from rerank_trainer.holdout import given_parts, seen_in_training
+
+    groups, parts = group_keys(dataset), given_parts(dataset)
     seen = seen_in_training(dataset, *models.values())
+    if parts is not None and "test" in parts:
+        dataset, seen = dataset.take(parts == "test"), seen[parts == "test"]
+    else:
+        seen = np.isin(groups, groups[seen])
     if seen.all():
         note(
             "The models were trained on all of these queries, so the figures flatter them. Use other queries."
         )
-    elif seen.any():
+        return dataset, False
+    if seen.any():
         note(f"Left out {seen.sum():,} queries that a model was trained on.")
         dataset = dataset.take(~seen)
-    chosen = (
-        choose_gain(dataset.labels, rule) if rule else gain_of(next(iter(models.values())), dataset.labels)
-    )
-    results = {
-        name: mean_metrics(ranked, metrics) for name, ranked in rank_offline(dataset, models, chosen).items()
-    }
-    if json:
-        print_json(
-            {
-                **account,
-                "n_queries": dataset.n_queries,
-                "held_out": not seen.all(),
-                "convention": convention(chosen),
-                "rankers": results,
-            }
-        )
-        return
-    say(f"On {dataset.n_queries:,} {'training' if seen.all() else 'held-out'} queries:")
-    print_metrics(results)
-    say(convention(chosen))
-
-
-def print_metrics(results: Mapping[str, Mapping[str, float | None]]) -> None:
-    rows = [
-        (name, *("-" if value is None else f"{value:.4f}" for value in values.values()))
-        for name, values in results.items()
-    ]
-    print_table(("Ranker", *next(iter(results.values()))), rows)
+    if silent := [name for name, each in models.items() if "seen_queries" not in each.facts]:
+        note(f"{silent[0]} does not record its training queries. Make sure that these are others.")
+    return dataset, None if silent else True

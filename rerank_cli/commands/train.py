@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
-from rerank_cli.commands.evaluate import print_metrics
+from rerank_cli.commands.results import ReportPath, check_report_path, print_metrics, save_report
 from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say
 from rerank_server.core.errors import RerankError, suggest
 
 if TYPE_CHECKING:
     from rerank_server.core.model import Model
+    from rerank_trainer.datasets.dataset import RankingDataset
+    from rerank_trainer.evaluation.held_out import HeldOut
     from rerank_trainer.holdout import Parts
     from rerank_trainer.lambdamart.params import Params
 
@@ -33,7 +35,6 @@ class Settings:
         max_features: Share of the features that each split tries.
         n_thresholds: About how many thresholds a split tries for a feature.
         max_bins: Most bins of a feature.
-        noise: Deviation of the noise that shuffles ranks before lambdas are taken.
         objective: ndcg, err or map, with or without a cutoff such as @10.
         gain: exponential, linear, or a table such as "0=0,1=1,2=10".
         monotone: Features that may only raise or only lower a score, as in "rating=1,price=-1".
@@ -51,7 +52,6 @@ class Settings:
     max_features: float | None = None
     n_thresholds: int | None = None
     max_bins: int | None = None
-    noise: float | None = None
     objective: str | None = None
     gain: str | None = None
     monotone: str | None = None
@@ -72,74 +72,131 @@ class Settings:
 DEFAULT_SETTINGS = Settings()
 
 
+@Parameter(name="*", group="Training")
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    """What `train` and `tune` share.
+
+    Attributes:
+        out: The model's folder; by default the config's first model.
+        valid: A feature file of other queries, to stop early on.
+        categorical: Columns of a feature file that hold category numbers.
+        n_jobs: Threads. The model is the same with any number.
+    """
+
+    out: Path | None = None
+    valid: Path | None = None
+    categorical: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None
+    n_jobs: Annotated[int | None, Parameter(alias="--threads")] = None
+    report: ReportPath = None
+
+    def folder(self, source: DataOptions) -> Path:
+        """Return where the model goes, and refuse now whatever could not be written after training."""
+        from rerank_server.core.model_store import check_replaceable
+
+        if (out := self.out) is None:
+            if not source.config.exists() or not (config := source.load_config()).models:
+                raise RerankError("Name the model's folder with --out, or under `models` in the config.")
+            out = config.resolve(next(iter(config.models.values())))
+        check_replaceable(out)
+        check_report_path(self.report, out)
+        return out
+
+    def divide(
+        self, source: DataOptions, dataset: "RankingDataset", share: float | None, seed: int
+    ) -> "Parts":
+        from rerank_trainer.holdout import divide
+
+        for name in set(self.categorical or ()) - set(dataset.feature_names):
+            raise RerankError(
+                f'--categorical: no feature is named "{name}". {suggest(name, dataset.feature_names)}'
+            )
+        categorical = tuple(dict.fromkeys([*dataset.categorical, *(self.categorical or ())]))
+        parts = divide(replace(dataset, categorical=categorical), share, seed)
+        if n_repeats := dataset.n_queries - sum(part.n_queries for part in parts if part):
+            note(f"Left out {n_repeats:,} held-out queries that repeat a query to be trained on.")
+        return parts._replace(valid=source.read_features(self.valid)) if self.valid else parts
+
+
+DEFAULT_TRAINING = TrainingOptions()
+
+
 def train(
     *,
-    out: Path | None = None,
     source: DataOptions = DEFAULT_DATA,
-    valid: Path | None = None,
+    options: TrainingOptions = DEFAULT_TRAINING,
     test_share: float | None = None,
-    categorical: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None,
+    folds: int | None = None,
     init_model: Path | None = None,
-    n_jobs: Annotated[int | None, Parameter(alias="--threads")] = None,
     settings: Settings = DEFAULT_SETTINGS,
     json: JsonFlag = False,
 ) -> None:
     """Train LambdaMART, and measure it on held-out queries. After Ctrl-C, the same command resumes.
 
     Args:
-        out: The model's folder; by default the config's first model.
-        valid: A feature file of other queries, to stop early on.
         test_share: Share of the queries to keep out of training: 0.2 of judgments, 0 of other tools' files.
-        categorical: Columns of a feature file that hold category numbers.
+        folds: Measure by cross-validation in this many folds, and then train on all of the queries.
         init_model: A model to add trees to.
-        n_jobs: Threads. The model is the same with any number.
     """
-    from rerank_server.core.model_store import check_replaceable, load_model
-    from rerank_trainer.holdout import divide
+    from rerank_server.core.model_store import load_model
+    from rerank_trainer.evaluation.held_out import rank_test
 
-    if out is None:
-        if not source.config.exists() or not (config := source.load_config()).models:
-            raise RerankError("Name the model's folder with --out, or under `models` in the config.")
-        out = config.resolve(next(iter(config.models.values())))
-    check_replaceable(out)
-    params, start = settings.params(), load_model(init_model) if init_model else None
+    out, params = options.folder(source), settings.params()
+    run = {"n_jobs": options.n_jobs, "init_model": load_model(init_model) if init_model else None}
     dataset, account = source.load()
-    for name in set(categorical or ()) - set(dataset.feature_names):
-        raise RerankError(
-            f'--categorical: no feature is named "{name}". {suggest(name, dataset.feature_names)}'
-        )
-    dataset = replace(dataset, categorical=tuple(dict.fromkeys([*dataset.categorical, *(categorical or ())])))
-    parts = divide(dataset, test_share, params.random_state)
-    if valid:
-        parts = parts._replace(valid=source.read_features(valid))
-    model = train_and_save(parts, params, out, n_jobs=n_jobs, init_model=start)
+    parts = options.divide(
+        source, dataset, test_share if folds is None else test_share or 0, params.random_state
+    )
+    folded = None if folds is None else _cross_validate(parts, params, folds, run)
+    measured = {"cross_validation": folded.to_json()} if folded else None
+    model = train_and_save(parts, params, out, measured, **run)
+    if options.report:
+        held_out = rank_test(parts.test, model) or folded
+        kind = "cross-validated" if held_out is folded else "held-out"
+        save_report(options.report, source, {str(out): model}, held_out and held_out.compare(), kind)
 
     facts = model.facts
     if json:
-        print_json(
-            {
-                **account,
-                "out": str(out),
-                "n_trees": model.forest.n_trees,
-                "gain": facts["gain"],
-                "metrics": facts["metrics"],
-            }
-        )
+        saved = {"out": str(out), "n_trees": model.forest.n_trees}
+        print_json({**account, **saved, "gain": facts["gain"], "metrics": facts["metrics"]})
         return
     say(f"Saved {model.forest.n_trees:,} trees to {out}. Gain: {facts['gain']}.")
     for metric, value in facts["metrics"].get("validation", {}).items():
         say(f"Validation {metric}, on which training stopped: {value:.4f}")
-    if test := facts["metrics"].get("test"):
-        say(f"On {test['n_queries']:,} held-out queries:")
-        print_metrics(test["rankers"])
+    for key, kind in (("cross_validation", "cross-validated"), ("test", "held-out")):
+        if found := facts["metrics"].get(key):
+            say(f"On {found['n_queries']:,} {kind} queries:")
+            print_metrics(found["rankers"])
 
 
-def train_and_save(parts: "Parts", params: "Params", out: Path, **options: Any) -> "Model":
-    from rerank_server.core.model_store import save_model
-    from rerank_trainer.holdout import measure_held_out
+def _cross_validate(parts: "Parts", params: "Params", n_folds: int, run: dict[str, Any]) -> "HeldOut":
+    from rerank_trainer.evaluation.held_out import cross_validate
     from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
 
-    checkpoint = out.resolve().with_name(f"{out.resolve().name}.checkpoint")
+    with progress_bar("Cross-validating", n_folds) as advance:
+
+        def fit(part: "RankingDataset") -> "Model":
+            model = train_lambdamart(part, parts.valid, params, RunOptions(**run))
+            advance(1)
+            return model
+
+        return cross_validate(parts.train, fit, n_folds, params.random_state)
+
+
+def beside(out: Path, suffix: str) -> Path:
+    """A model's folder holds the model alone, so work in progress lies next to it."""
+    return out.resolve().with_name(out.resolve().name + suffix)
+
+
+def train_and_save(
+    parts: "Parts", params: "Params", out: Path, metrics: dict[str, Any] | None = None, **options: Any
+) -> "Model":
+    """`metrics` join those that the model records."""
+    from rerank_server.core.model_store import save_model
+    from rerank_trainer.evaluation.held_out import rank_test
+    from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
+
+    checkpoint = beside(out, ".checkpoint")
     try:
         with progress_bar("Growing trees", params.n_estimators) as advance:
             model = train_lambdamart(
@@ -152,7 +209,8 @@ def train_and_save(parts: "Parts", params: "Params", out: Path, **options: Any) 
         if checkpoint.exists():
             note(f"Interrupted. The same command resumes from {checkpoint}.")
         raise
-    if parts.test and (measured := measure_held_out(parts.test, model)):
-        model.facts["metrics"]["test"] = measured
+    model.facts["metrics"] |= metrics or {}
+    if held_out := rank_test(parts.test, model):
+        model.facts["metrics"]["test"] = held_out.to_json()
     save_model(model, out)
     return model

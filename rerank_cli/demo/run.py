@@ -4,7 +4,6 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +23,13 @@ from rerank_server.transport.grpc_server import serving
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.pipeline import deploy, try_search
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
+from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
-from rerank_trainer.datasets.split_file import read_split
+from rerank_trainer.datasets.split_file import with_split
+from rerank_trainer.evaluation.conventions import OURS
 from rerank_trainer.evaluation.live import check_reranked, rank_live
-from rerank_trainer.evaluation.offline import convention, mean_metrics
-from rerank_trainer.holdout import divide, seen_in_training
+from rerank_trainer.evaluation.offline import mean_metrics
+from rerank_trainer.holdout import divide
 from rerank_trainer.judgments import read_judgments
 from rerank_trainer.lambdamart.params import Params
 
@@ -51,9 +52,7 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
 
         dataset, _ = log_with_progress(config, judgments)
         if collection.split:
-            dataset = replace(
-                dataset, provenance={**dataset.provenance, "splits": read_split(collection.split, dataset)}
-            )
+            dataset = with_split(dataset, collection.split)
         parts = divide(dataset, None, seed=0)
         if parts.test is None:
             raise RerankError(f"{collection.split or collection.judgments} leaves no query to test on.")
@@ -65,7 +64,7 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         check_reranked({"ext": {"grpc_rerank": try_search(cluster, config)}}, "trial")
         note(f"Serving at {address}, behind the pipeline {config.pipeline_name}.")
 
-        held_out = parts.test.query_ids[~seen_in_training(parts.test, model)].tolist()
+        held_out = parts.test.query_ids.tolist()
         queries = judged_queries(
             judgments.table.filter(pl.col("query_id").is_in(held_out)), dataset.provenance["logged_at_ms"]
         )
@@ -78,8 +77,8 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
             "config": str(config.path),
             "data": collection.description,
             "n_queries": len(queries),
-            "convention": convention(gain),
-            "rankers": _evaluate(cluster, config, queries, gain),
+            "convention": OURS.describe(gain),
+            "rankers": _evaluate(cluster, config, parts.test, gain),
             "examples": [
                 _example(cluster, config, query) for query in queries[:: -(-len(queries) // N_EXAMPLES)]
             ],
@@ -110,11 +109,11 @@ def _index(cluster: Cluster, collection: Collection) -> int:
     return n_indexed
 
 
-def _evaluate(cluster: Cluster, config: Config, queries: list[JudgedQuery], gain: Gain) -> dict[str, Any]:
-    with progress_bar("Searching for held-out queries", 2 * len(queries)) as advance:
+def _evaluate(cluster: Cluster, config: Config, test: RankingDataset, gain: Gain) -> dict[str, Any]:
+    with progress_bar("Searching for held-out queries", 2 * test.n_queries) as advance:
         return {
-            name: mean_metrics(rank_live(cluster, config, queries, gain, reranked=reranked, progress=advance))
-            for name, reranked in ((FIRST_STAGE, False), ("reranked", True))
+            name: mean_metrics(rank_live(cluster, config, test, ranker, gain, progress=advance))
+            for name, ranker in ((FIRST_STAGE, FIRST_STAGE), ("reranked", "ltr"))
         }
 
 

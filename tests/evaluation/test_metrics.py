@@ -1,5 +1,5 @@
 import math
-from dataclasses import replace
+import shutil
 
 import ir_measures
 import numpy as np
@@ -7,11 +7,13 @@ import pytest
 
 from rerank_server import RerankError
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.feature_files import read_feature_file
 from rerank_trainer.datasets.gains import Gain
-from rerank_trainer.datasets.splits import hold_out, query_keys
-from rerank_trainer.evaluation.metrics import Metric, per_query
+from rerank_trainer.evaluation.conventions import find_convention
+from rerank_trainer.evaluation.metrics import Metric, parse_metrics, per_query
 from rerank_trainer.evaluation.offline import mean_metrics, rank_rows
-from tests.rankings import err, learnable
+from rerank_trainer.evaluation.runs import evaluate_run
+from tests.rankings import err
 
 
 def dataset_of(labels, qid, **rest):
@@ -46,6 +48,95 @@ def test_metrics_equal_ir_measures(ours, theirs):
     assert np.nan_to_num(found) == pytest.approx([expected[q] for q in dataset.query_ids])
 
 
+def messy_run(seed):
+    """Tied scores, unjudged hits, missed documents, short lists, negative grades and hopeless queries."""
+    rng, judgments, run = np.random.default_rng(seed), {}, {}
+    for query in map(str, range(1, 81)):
+        judged, found = (rng.choice(30, rng.integers(1, 20), replace=False) for _ in range(2))
+        judgments[query] = {f"d{doc}": int(rng.choice([-1, 0, 0, 0, 0, 1, 2, 4])) for doc in judged}
+        run[query] = {f"d{doc}": float(rng.integers(-3, 4)) for doc in found}
+    return judgments, run
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_trec_eval_convention_equals_ir_measures_on_a_messy_run(seed):
+    judgments, run = messy_run(seed)
+    names = {"ndcg": "nDCG", "map": "AP", "mrr": "RR"} | {
+        f"{ours}@{k}": f"{theirs}@{k}"
+        for ours, theirs in {"ndcg": "nDCG", "map": "AP", "precision": "P", "recall": "R"}.items()
+        for k in (1, 5, 10, 100)
+    }
+    measures = {name: ir_measures.parse_measure(theirs) for name, theirs in names.items()}
+    expected = ir_measures.pytrec_eval.calc_aggregate(measures.values(), judgments, run)
+    found = evaluate_run(judgments, run, list(names), convention="trec_eval")
+    assert found == pytest.approx({name: expected[measure] for name, measure in measures.items()}, abs=1e-9)
+
+
+def untied(run):
+    return {query: {doc: -rank for rank, doc in enumerate(hits)} for query, hits in run.items()}
+
+
+def test_coverage_and_mrr_at_a_cutoff_equal_ir_measures():
+    judgments, run = messy_run(0)
+    expected = ir_measures.calc_aggregate(
+        [ir_measures.Judged @ 10, ir_measures.RR @ 3], judgments, untied(run)
+    )
+    assert evaluate_run(
+        judgments, untied(run), ["judged@10", "mrr@3"], convention="trec_eval"
+    ) == pytest.approx(
+        {"judged@10": expected[ir_measures.Judged @ 10], "mrr@3": expected[ir_measures.RR @ 3]}
+    )
+
+
+@pytest.mark.skipif(not shutil.which("perl"), reason="gdeval needs perl")
+def test_err_and_exponential_ndcg_equal_gdeval():
+    judgments, run = messy_run(0)
+    judgments = {query: grades for query, grades in judgments.items() if max(grades.values()) > 0}
+    run = untied({query: run[query] for query in judgments})
+    measures = {"err@10": ir_measures.ERR @ 10, "ndcg@10": ir_measures.nDCG(dcg="exp-log2") @ 10}
+    expected = ir_measures.gdeval.calc_aggregate(measures.values(), judgments, run)
+    assert evaluate_run(judgments, run, list(measures)) == pytest.approx(
+        {name: expected[measure] for name, measure in measures.items()}, abs=1e-5
+    )
+
+
+def test_the_letor_convention_gives_the_official_scripts_output(public_data):
+    folder = public_data / "mq2008"
+    dataset, scores = (
+        read_feature_file(folder / "S5.txt"),
+        np.loadtxt(folder / "evaluator-check/y_test_LETOR1.txt"),
+    )
+    lines = (folder / "evaluator-check/perf_test_LETOR1.txt").read_text().splitlines()
+    printed = [cell for line in lines if line.startswith("Average") for cell in line.split()[1:]]
+    cutoffs = ",".join(map(str, range(1, 11)))
+    metrics = parse_metrics([f"precision@{cutoffs},map,ndcg@{cutoffs},mean_ndcg"])
+    found = mean_metrics(rank_rows(dataset, scores, Gain("exponential"), find_convention("LETOR")), metrics)
+    assert [f"{value:.4f}" for value in found.values()] == printed
+
+
+def test_a_short_list_is_perfect_to_rank_eval_alone():
+    judgments, run = {"q": {"a": 3, "b": 2, "c": 1}}, {"q": {"a": 1.0}}
+    assert evaluate_run(judgments, run, ["ndcg@3", "precision@3"], convention="_rank_eval") == {
+        "ndcg@3": 1,
+        "precision@3": 1,
+    }
+    assert evaluate_run(judgments, run, ["ndcg@3", "precision@3"]) == pytest.approx(
+        {"ndcg@3": 7 / (7 + 3 / math.log2(3) + 1 / 2), "precision@3": 1 / 3}
+    )
+
+
+def test_a_query_without_hits_scores_0_and_one_without_relevant_documents_follows_the_convention():
+    judgments, run = {"found": {"a": 1}, "lost": {"a": 1}, "hopeless": {"a": 0}}, {"found": {"a": 1.0}}
+    assert evaluate_run(judgments, run) == {"ndcg@10": 1 / 2}
+    assert evaluate_run(judgments, run, convention="trec_eval") == {"ndcg@10": 1 / 3}
+    assert evaluate_run({}, {}) == {"ndcg@10": None}
+
+
+def test_negatives_that_were_added_for_training_are_not_judged():
+    dataset = dataset_of([1, 0, 0, 0], [1] * 4, provenance={"only_positives": True})
+    assert per_query(Metric("judged"), rank_rows(dataset, np.arange(4), Gain("linear"))).tolist() == [1 / 4]
+
+
 def test_err_by_hand():
     ranked = rank_rows(
         dataset_of([2, 0, 3, 1, 1], [1, 1, 1, 2, 2]), np.array([3, 2, 1, 2, 1]), Gain("exponential")
@@ -68,18 +159,11 @@ def test_a_constant_scorer_gains_nothing_from_a_file_sorted_by_label():
     assert found["ndcg@10"] == pytest.approx(by_chance, abs=0.03)
 
 
+def test_ties_keep_the_first_stages_order_as_they_do_in_the_server():
+    dataset = dataset_of([0, 1, 2, 3], [1] * 4, first_stage_scores=np.array([2, 3, 0, 1]))
+    assert rank_rows(dataset, np.array([5, 5, 9, 5]), Gain("linear")).gains.tolist() == [2, 1, 0, 3]
+
+
 def test_an_unknown_metric_is_named():
     with pytest.raises(RerankError, match='Did you mean "ndcg"'):
         Metric.parse("ndgc@10")
-
-
-def test_a_query_is_known_again_under_another_id_and_row_order():
-    X, y, qid = learnable(20)
-    one, other = (
-        RankingDataset.from_rows(X[::step], y[::step], qid[::step] + step, list("abcdef")) for step in (1, -1)
-    )
-    assert query_keys(one).tolist() == query_keys(other)[::-1].tolist()
-    assert len(set(query_keys(one))) == 20
-    texts = np.array(["Desk  lamp", "desk lamp", *map(str, range(18))])
-    keys = query_keys(replace(one, queries=texts))
-    assert all(hold_out(keys, 0.5, seed)[0] == hold_out(keys, 0.5, seed)[1] for seed in range(20))

@@ -1,58 +1,113 @@
-"""Ranks judged documents by real searches, with and without the pipeline."""
+"""Ranks a dataset's queries by real searches, with and without the pipeline."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from rerank_server.config import Config
+from rerank_server.config import FIRST_STAGE, Config
 from rerank_server.core.errors import RerankError
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search
+from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain
+from rerank_trainer.evaluation.conventions import OURS, Convention
 from rerank_trainer.evaluation.metrics import RankedGains
+from rerank_trainer.evaluation.offline import ranked_gains
 
-_BATCH = 50
+_BATCH, _RETRIES = 50, 2
+_KEPT = ("hits.hits._id", "ext")
 
 
 def rank_live(
     cluster: Cluster,
     config: Config,
-    queries: Sequence[JudgedQuery],
+    dataset: RankingDataset,
+    ranker: str,
     gain: Gain,
+    convention: Convention = OURS,
     *,
-    reranked: bool,
-    progress: Callable[[int], None],
+    judged_only: bool = True,
+    progress: Callable[[int], None] = lambda n_queries: None,
 ) -> RankedGains:
-    """Search for each query among its judged documents."""
-    grades: list[list[float]] = []
+    """Search among each query's judged documents, or else for the pipeline's window of the whole index.
+
+    Args:
+        ranker: The name of a model that is being served, or "first_stage" for no pipeline.
+    """
+    queries, rows, doc_ids, offsets = _queries_of(dataset), [], [], [0]
     for first in range(0, len(queries), _BATCH):
         batch = queries[first : first + _BATCH]
-        searches = [
-            first_stage_search(
-                config, query, among=list(query.grades), pipeline=config.pipeline_name if reranked else None
-            )
-            for query in batch
-        ]
-        for query, reply in zip(
-            batch, cluster.search_each(searches, keep=("hits.hits._id", "ext")), strict=True
-        ):
-            if reranked:
-                check_reranked(reply, query.text)
-            grades.append([query.grades[hit["_id"]] for hit in reply.get("hits", {}).get("hits", ())])
+        for at, reply in enumerate(_search(cluster, config, batch, ranker, judged_only), first):
+            row_of = {doc_id: row for row, doc_id in enumerate(queries[at].grades, dataset.offsets[at])}
+            # Indexes behind one alias may repeat an id, which must not earn its gain twice.
+            for hit in reply.get("hits", {}).get("hits", ()):
+                rows.append(row_of.pop(hit["_id"], -1))
+                doc_ids.append(hit["_id"])
+            offsets.append(len(rows))
         progress(len(batch))
-    judged = [list(query.grades.values()) for query in queries]
-    (gains, offsets), (judged_gains, judged_offsets) = (
-        (gain(np.concatenate(lists)), np.cumsum([0, *map(len, lists)])) for lists in (grades, judged)
+    return ranked_gains(
+        dataset, np.array(rows, np.int64), np.array(offsets), np.array(doc_ids, object), gain, convention
     )
-    return RankedGains(gains, offsets, judged_gains, judged_offsets)
 
 
 def check_reranked(reply: dict[str, Any], query: str) -> None:
     """A fallback would pass the first stage's order off as the model's."""
-    if not (outcome := reply.get("ext", {}).get("grpc_rerank", {})).get("reranked"):
+    if not (outcome := _outcome(reply)).get("reranked"):
         raise RerankError(
             f'The search for "{query}" was not reranked '
             f"({outcome.get('reason', 'the pipeline did not run')}). "
             "Check that `rerank serve` runs, and run `rerank deploy`."
         )
+
+
+def _outcome(reply: dict[str, Any]) -> dict[str, Any]:
+    return reply.get("ext", {}).get("grpc_rerank", {})
+
+
+def _search(
+    cluster: Cluster, config: Config, queries: list[JudgedQuery], ranker: str, judged_only: bool
+) -> list[dict[str, Any]]:
+    pipeline = None if ranker == FIRST_STAGE else config.pipeline_name
+    searches = [
+        first_stage_search(
+            config, query, among=list(query.grades) if judged_only else None, pipeline=pipeline
+        )
+        for query in queries
+    ]
+    if pipeline is None:
+        return cluster.search_each(searches, keep=_KEPT)
+    for search in searches:
+        search["ext"]["grpc_rerank"]["model"] = ranker
+    replies = cluster.search_each(searches, keep=_KEPT)
+    for at, query in enumerate(queries):
+        if not replies[at].get("hits"):
+            continue
+        # One missed deadline in a burst should not cost the whole run.
+        for _ in range(_RETRIES):
+            if not _outcome(replies[at]).get("reranked"):
+                (replies[at],) = cluster.search_each([searches[at]], keep=_KEPT)
+        check_reranked(replies[at], query.text)
+        if (answered := _outcome(replies[at]).get("model")) != ranker:
+            raise RerankError(
+                f'The search for "{query.text}" asked for the model "{ranker}", but "{answered}" answered. '
+                f"Restart `rerank serve` with {config.path}."
+            )
+    return replies
+
+
+def _queries_of(dataset: RankingDataset) -> list[JudgedQuery]:
+    if dataset.queries is None or dataset.doc_ids is None or not all(dataset.queries):
+        raise RerankError("Live searches need every query's text and the documents' ids. Use --judgments.")
+    times, contexts = (dataset.provenance.get(key, {}) for key in ("times_ms", "contexts"))
+    now_ms, queries = dataset.provenance.get("logged_at_ms", time.time_ns() // 10**6), []
+    for at, (query_id, text) in enumerate(zip(dataset.query_ids.tolist(), dataset.queries, strict=True)):
+        rows = slice(*dataset.offsets[at : at + 2])
+        grades = dict(zip(dataset.doc_ids[rows].tolist(), dataset.labels[rows].tolist(), strict=True))
+        if len(grades) < rows.stop - rows.start:
+            raise RerankError(f'The data has one document twice for "{text}". Keep one of its rows.')
+        queries.append(
+            JudgedQuery(query_id, text, grades, times.get(query_id, now_ms), contexts.get(query_id, {}))
+        )
+    return queries

@@ -1,13 +1,19 @@
 """Ranking metrics, per query."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from rerank_server.core.errors import RerankError, suggest
+from rerank_server.core.jit import kernel
+from rerank_trainer.evaluation.conventions import OURS, Convention
+from rerank_trainer.evaluation.ordering import order_by_score
 
-NAMES = ("ndcg", "err", "map", "mrr", "precision", "recall")
+NAMES = ("ndcg", "mean_ndcg", "err", "map", "mrr", "precision", "recall", "judged")
+_NDCG, _MEAN_NDCG, _ERR, _MAP, _MRR, _PRECISION, _RECALL, _JUDGED = range(len(NAMES))
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,7 @@ class Metric:
 
     @classmethod
     def parse(cls, text: str) -> "Metric":
-        match = re.fullmatch(r"([a-z]+)(?:@([1-9]\d{0,8}))?", text.strip().lower())
+        match = re.fullmatch(r"([a-z_]+)(?:@([1-9]\d{0,8}))?", text.strip().lower())
         if not match or match[1] not in NAMES:
             raise RerankError(
                 f'"{text}" is no metric, such as ndcg@10. {suggest(text.partition("@")[0].lower(), NAMES)}'
@@ -28,6 +34,18 @@ class Metric:
 
     def __str__(self) -> str:
         return f"{self.name}@{self.k}" if self.k else self.name
+
+
+def parse_metrics(texts: Iterable[str]) -> list[Metric]:
+    """Read lists in which a bare number is another cutoff of the metric before it.
+
+    >>> [str(metric) for metric in parse_metrics(["ndcg@5,10,map", "ndcg@5"])]
+    ['ndcg@5', 'ndcg@10', 'map']
+    """
+    metrics: list[Metric] = []
+    for part in (part.strip() for text in texts for part in text.split(",")):
+        metrics.append(Metric.parse(f"{metrics[-1].name}@{part}" if metrics and part.isdigit() else part))
+    return list(dict.fromkeys(metrics))
 
 
 def rank_values(metric: Metric, gains: np.ndarray) -> np.ndarray:
@@ -39,64 +57,98 @@ def rank_values(metric: Metric, gains: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class RankedGains:
-    """Each query's results, best first, beside all of its judgments.
+    """Each query's hits, best first, beside all of its judgments.
 
     Query `q` owns `gains[offsets[q]:offsets[q + 1]]`, which may be empty, and likewise of `judged_gains`.
+
+    Attributes:
+        gains: NaN where a hit is unjudged. It keeps its rank and earns nothing.
+        labels: The hits' labels, for people to read.
+        doc_ids: The hits' ids, likewise.
     """
 
     gains: np.ndarray
     offsets: np.ndarray
     judged_gains: np.ndarray
     judged_offsets: np.ndarray
+    convention: Convention = OURS
+    labels: np.ndarray | None = None
+    doc_ids: np.ndarray | None = None
 
-
-def order_by_score(scores: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    """Return the rows of each query by falling score. Ties are shuffled, since files come sorted by label."""
-    shuffled = np.random.default_rng(0).permutation(len(scores))
-    return shuffled[np.lexsort((-scores[shuffled], _query_of_row(offsets)[shuffled]))]
+    @cached_property
+    def ideal(self) -> tuple[np.ndarray, np.ndarray]:
+        """The gains of each query's relevant documents, largest first, and their offsets."""
+        relevant = np.flatnonzero(self.judged_gains > 0)
+        gains, offsets = self.judged_gains[relevant], np.searchsorted(relevant, self.judged_offsets)
+        return gains[order_by_score(gains, offsets, "file")], offsets
 
 
 def per_query(metric: Metric, ranked: RankedGains) -> np.ndarray:
-    """Return the metric of each query; NaN where nothing relevant was judged. Relevant means a gain above 0.
+    """Return the metric of each query, or NaN if the convention leaves it out. Relevant is a gain above 0.
 
     >>> third = RankedGains(np.array([0.0, 0, 1]), np.array([0, 3]), np.array([1.0]), np.array([0, 1]))
     >>> per_query(Metric("ndcg", 10), third).tolist()
     [0.5]
     """
-    gains, offsets, k = ranked.gains, ranked.offsets, metric.k
-    n_relevant = _sums(ranked.judged_gains > 0, ranked.judged_offsets, None)
-    relevant, ranks = gains > 0, _ranks(offsets)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if metric.name == "ndcg":
-            best = ranked.judged_gains[order_by_score(ranked.judged_gains, ranked.judged_offsets)]
-            ideal = _sums(best / np.log2(_ranks(ranked.judged_offsets) + 1), ranked.judged_offsets, k)
-            values = _sums(gains / np.log2(ranks + 1), offsets, k) / ideal
-        elif metric.name == "err":
-            stops = np.minimum(gains / (ranked.judged_gains.max(initial=0) + 1), 1 - 1e-12)
-            values = _sums(stops * np.exp(_sums_above(np.log1p(-stops), offsets)) / ranks, offsets, k)
-        elif metric.name == "map":
-            values = _sums(relevant * (_sums_above(relevant, offsets) + 1) / ranks, offsets, k) / n_relevant
-        elif metric.name == "mrr":
-            values = _sums(relevant * (_sums_above(relevant, offsets) == 0) / ranks, offsets, k)
+    convention, (ideal, ideal_offsets) = ranked.convention, ranked.ideal
+    n_hits, n_relevant = np.diff(ranked.offsets), np.diff(ideal_offsets)
+    if metric.k:
+        cutoffs = np.full(len(n_hits), metric.k)
+    else:
+        cutoffs = np.maximum(n_hits, n_relevant) if metric.name == "ndcg" else n_hits
+    if convention.cuts_at_hits:
+        cutoffs = np.minimum(cutoffs, n_hits)
+    ranks = np.arange(1, max(n_hits.max(initial=0), n_relevant.max(initial=0)) + 1)
+    discounts = 1 / np.log2(np.maximum(ranks, 2) if convention.spares_second else ranks + 1)
+    kind, top_gain = NAMES.index(metric.name), ideal.max(initial=0)
+    values = _measure(kind, cutoffs, ranked.gains, ranked.offsets, ideal, ideal_offsets, discounts, top_gain)
+    if convention.zeroes_short and metric.name == "ndcg":
+        values[n_hits < (metric.k or 0)] = 0
+    return np.where(n_relevant > 0, values, np.nan) if convention.skips_empty else values
+
+
+@kernel
+def _measure(
+    kind: int,
+    cutoffs: np.ndarray,
+    gains: np.ndarray,
+    offsets: np.ndarray,
+    ideal: np.ndarray,
+    ideal_offsets: np.ndarray,
+    discounts: np.ndarray,
+    top_gain: float,
+) -> np.ndarray:
+    """Every metric is a sum over the top hits, and a divisor."""
+    values = np.zeros(len(cutoffs))
+    for query, k in enumerate(cutoffs):
+        hits = gains[offsets[query] : offsets[query + 1]][:k]
+        best = ideal[ideal_offsets[query] : ideal_offsets[query + 1]]
+        total, divisor = 0.0, 1.0
+        if kind in (_NDCG, _MEAN_NDCG):
+            dcg = best_dcg = 0.0
+            for at in range(max(len(hits), min(len(best), k))):
+                dcg += hits[at] * discounts[at] if at < len(hits) and hits[at] > 0 else 0
+                best_dcg += best[at] * discounts[at] if at < len(best) else 0
+                if kind == _MEAN_NDCG and at < len(hits) and best_dcg:
+                    total += dcg / best_dcg
+            total, divisor = (dcg, best_dcg) if kind == _NDCG else (total, float(len(hits)))
+        elif kind == _ERR:
+            reach = 1.0
+            for at, gain in enumerate(hits):
+                stop = gain / (top_gain + 1) if gain > 0 else 0
+                total, reach = total + reach * stop / (at + 1), reach * (1 - stop)
+        elif kind == _JUDGED:
+            for gain in hits:
+                total += gain >= 0
+            divisor = len(hits)
         else:
-            shown = k or np.maximum(np.diff(offsets), 1)
-            values = _sums(relevant, offsets, k) / (n_relevant if metric.name == "recall" else shown)
-    return np.where(n_relevant > 0, values, np.nan)
-
-
-def _query_of_row(offsets: np.ndarray) -> np.ndarray:
-    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
-
-
-def _ranks(offsets: np.ndarray) -> np.ndarray:
-    return np.arange(1, offsets[-1] + 1) - np.repeat(offsets[:-1], np.diff(offsets))
-
-
-def _sums(values: np.ndarray, offsets: np.ndarray, k: int | None) -> np.ndarray:
-    kept = values * (_ranks(offsets) <= k) if k else values
-    return np.bincount(_query_of_row(offsets), kept, minlength=len(offsets) - 1)
-
-
-def _sums_above(values: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    running = np.r_[0, np.cumsum(values)]
-    return running[:-1] - np.repeat(running[offsets[:-1]], np.diff(offsets))
+            n_found = 0
+            for at, gain in enumerate(hits):
+                if gain > 0:
+                    n_found += 1
+                    total += n_found / (at + 1) if kind in (_MAP, _MRR) else 1
+                    if kind == _MRR:
+                        break
+            divisor = 1 if kind == _MRR else k if kind == _PRECISION else len(best)
+        values[query] = total / divisor if divisor else 0
+    return values

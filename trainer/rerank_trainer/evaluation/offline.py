@@ -9,7 +9,9 @@ from rerank_server.core.model import Model
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.matching import columns_for
-from rerank_trainer.evaluation.metrics import Metric, RankedGains, order_by_score, per_query
+from rerank_trainer.evaluation.conventions import OURS, Convention
+from rerank_trainer.evaluation.metrics import Metric, RankedGains, per_query
+from rerank_trainer.evaluation.ordering import order_by_score
 
 DEFAULT_METRIC = Metric("ndcg", 10)
 
@@ -22,36 +24,59 @@ def gain_of(model: Model, labels: np.ndarray) -> Gain:
     )
 
 
-def rank_rows(dataset: RankingDataset, scores: np.ndarray, gain: Gain) -> RankedGains:
-    """Judged documents that have no row, because search cannot return them, still count in the ideal."""
-    gains, judged, sizes = gain(dataset.labels), dataset.labels, dataset.sizes
+def ranked_gains(
+    dataset: RankingDataset,
+    rows: np.ndarray,
+    offsets: np.ndarray,
+    doc_ids: np.ndarray | None,
+    gain: Gain,
+    convention: Convention,
+) -> RankedGains:
+    """Grade hits, given as rows of the dataset, or as -1 where it has none.
+
+    Judged documents that have no row, because search cannot return them, still count in the ideal.
+    """
+    gains, judged_offsets = gain(dataset.labels), dataset.offsets
+    is_judged = rows >= 0
+    if dataset.provenance.get("only_positives"):  # its zeros were added for training; nobody judged them
+        is_judged &= dataset.labels[rows] > 0
+    hit_gains, labels = (np.where(is_judged, values[rows], np.nan) for values in (gains, dataset.labels))
     if unreachable := dataset.provenance.get("unreachable"):
         extra = [unreachable.get(query_id, []) for query_id in dataset.query_ids.tolist()]
         n_extra = np.array(list(map(len, extra)))
-        judged = np.insert(judged, np.repeat(dataset.offsets[1:], n_extra), np.concatenate(extra))
-        sizes = sizes + n_extra
-    return RankedGains(
-        gains[order_by_score(scores, dataset.offsets)],
-        dataset.offsets,
-        gain(judged),
-        np.r_[0, np.cumsum(sizes)],
-    )
+        gains = np.insert(gains, np.repeat(dataset.offsets[1:], n_extra), gain(np.concatenate(extra)))
+        judged_offsets = judged_offsets + np.r_[0, np.cumsum(n_extra)]
+    return RankedGains(hit_gains, offsets, gains, judged_offsets, convention, labels, doc_ids)
 
 
-def rank_offline(dataset: RankingDataset, models: Mapping[str, Model], gain: Gain) -> dict[str, RankedGains]:
-    """Return each model's ranking, after the first stage's if the dataset has its scores."""
-    scores = {} if dataset.first_stage_scores is None else {FIRST_STAGE: dataset.first_stage_scores}
-    scores |= {name: model.score(columns_for(dataset, model.features)) for name, model in models.items()}
-    return {name: rank_rows(dataset, each, gain) for name, each in scores.items()}
+def rank_rows(
+    dataset: RankingDataset, scores: np.ndarray, gain: Gain, convention: Convention = OURS
+) -> RankedGains:
+    if convention.ties == "shuffled" and dataset.first_stage_scores is not None:
+        # The server leaves tied candidates in the order in which they came.
+        arrived = order_by_score(dataset.first_stage_scores, dataset.offsets)
+        rows = arrived[order_by_score(scores[arrived], dataset.offsets, "file")]
+    else:
+        rows = order_by_score(scores, dataset.offsets, convention.ties, dataset.doc_ids)
+    doc_ids = None if dataset.doc_ids is None else dataset.doc_ids[rows]
+    return ranked_gains(dataset, rows, dataset.offsets, doc_ids, gain, convention)
+
+
+def score_rows(dataset: RankingDataset, model: Model) -> np.ndarray:
+    return model.score(columns_for(dataset, model.features))
+
+
+def rank_offline(
+    dataset: RankingDataset, scores: Mapping[str, np.ndarray], gain: Gain, convention: Convention = OURS
+) -> dict[str, RankedGains]:
+    """Return the ranking by each of the scores, after the first stage's if the dataset has that."""
+    first = {} if dataset.first_stage_scores is None else {FIRST_STAGE: dataset.first_stage_scores}
+    return {name: rank_rows(dataset, each, gain, convention) for name, each in {**first, **scores}.items()}
 
 
 def mean_metrics(
     ranked: RankedGains, metrics: Sequence[Metric] = (DEFAULT_METRIC,)
 ) -> dict[str, float | None]:
-    """Leave out the queries with nothing relevant. None means that there are no others."""
+    """None means that the convention leaves out every query."""
     values = {str(metric): per_query(metric, ranked) for metric in metrics}
     return {name: None if np.isnan(each).all() else float(np.nanmean(each)) for name, each in values.items()}
-
-
-def convention(gain: Gain) -> str:
-    return f"Gain: {gain.description}. Ties are shuffled, and queries with nothing relevant are left out."

@@ -1,0 +1,162 @@
+"""Searches for LambdaMART's settings with Optuna, on validation queries only."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import optuna
+from pydantic import BaseModel, ValidationError
+
+from rerank_server.core.errors import RerankError
+from rerank_server.core.files import replacing
+from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.splits import query_keys
+from rerank_trainer.holdout import folds, hold_out_queries
+from rerank_trainer.lambdamart.params import Params
+from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
+
+# With fewer validation queries than this, a search would mostly fit their noise.
+FEWEST_TO_VALIDATE, VALIDATION_SHARE, N_FOLDS = 500, 0.2, 5
+
+# Steps rather than ranges: they read well in a command, and can hold a default such as 0 on a log scale.
+STEPS: dict[str, tuple[float, ...]] = {
+    "learning_rate": (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2),
+    "max_leaves": (3, 5, 7, 11, 15, 23, 31, 63, 127, 255),
+    "min_samples_leaf": (1, 2, 5, 10, 20, 50, 100, 200, 500),
+    "l2": (0, 0.01, 0.1, 1, 10, 100),
+    "subsample": (0.3, 0.5, 0.7, 0.85, 1),
+    "max_features": (0.1, 0.2, 0.3, 0.5, 0.7, 1),
+    "n_thresholds": (1, 2, 4, 16, 64, 255),
+}
+
+Fold = tuple[RankingDataset, RankingDataset]
+
+
+class Trial(BaseModel):
+    """`value` is the validation metric, or None if no tree could grow with these settings."""
+
+    settings: dict[str, int | float]
+    value: float | None
+
+
+class Journal(BaseModel):
+    """The finished trials of one search. The first has the default settings.
+
+    Attributes:
+        logged_at_ms: The moment that ages count from, so that features logged again come out the same.
+    """
+
+    fingerprint: str = ""
+    logged_at_ms: int | None = None
+    trials: list[Trial] = []
+
+    @classmethod
+    def read(cls, path: Path) -> "Journal":
+        try:
+            return cls.model_validate_json(path.read_bytes()) if path.exists() else cls()
+        except (OSError, ValidationError) as error:
+            raise RerankError(
+                f"{path} is not a readable list of trials. Delete it to start afresh."
+            ) from error
+
+    @property
+    def best(self) -> Trial:
+        return max(self.trials, key=lambda trial: trial.value or 0)
+
+
+def validation_folds(
+    train: RankingDataset, valid: RankingDataset | None, n_folds: int | None, seed: int
+) -> list[Fold]:
+    """Use the given validation queries, or else a fifth of the queries, or folds if that would be few."""
+    if valid is not None and n_folds is None:
+        return [(train, valid)]
+    if n_folds is None and train.n_queries * VALIDATION_SHARE >= FEWEST_TO_VALIDATE:
+        held, keys = hold_out_queries(train, VALIDATION_SHARE, seed + 1), query_keys(train)
+        masks = [(~held, held & ~np.isin(keys, keys[~held]))]
+    else:
+        masks = list(folds(train, N_FOLDS if n_folds is None else n_folds, seed))
+    if not masks or not all(second.any() for _, second in masks):
+        raise RerankError("The later queries all repeat earlier ones, so none can validate. Split by query.")
+    return [(train.take(first), train.take(second)) for first, second in masks]
+
+
+def search(
+    parts: Sequence[Fold], fixed: Params, n_trials: int, path: Path, n_jobs: int | None = None
+) -> Iterator[Journal]:
+    """Try the settings that `fixed` leaves open, and yield after each trial, until `path` holds `n_trials`.
+
+    Each proposal follows from the seed and the trials before it, so a resumed search ends as an unbroken one.
+    """
+    train = parts[0][0]
+    defaults = fixed.resolved(train.n_rows, train.n_queries).model_dump()
+    space = {
+        name: sorted({*steps, defaults[name]})
+        for name, steps in STEPS.items()
+        if getattr(fixed, name) is None
+    }
+    if not space:
+        raise RerankError(
+            f"Every setting is fixed. Leave out one of {', '.join(STEPS)}, or use `rerank train`."
+        )
+    journal, fingerprint = Journal.read(path), _fingerprint(parts, (defaults, space))
+    if journal.trials and journal.fingerprint != fingerprint:
+        raise RerankError(
+            f"{path} holds trials on other data, another split or other fixed settings. "
+            "Delete it to start afresh, or choose another --out."
+        )
+    journal.fingerprint, journal.logged_at_ms = fingerprint, train.provenance.get("logged_at_ms")
+    while len(journal.trials) < n_trials:
+        if journal.trials:
+            settings = _propose(space, journal.trials, fixed.random_state)
+        else:
+            settings = {name: defaults[name] for name in space}
+        trial = next((trial for trial in journal.trials if trial.settings == settings), None)
+        try:
+            trial = trial or Trial(
+                settings=settings, value=_validate(parts, with_settings(fixed, settings), n_jobs)
+            )
+        except RerankError:
+            if not journal.trials:  # the defaults fail too, so the fault is in the data
+                raise
+            trial = Trial(settings=settings, value=None)
+        journal.trials.append(trial)
+        with replacing(path) as draft:
+            draft.write_text(journal.model_dump_json(indent=1), encoding="utf-8")
+        yield journal
+
+
+def with_settings(fixed: Params, settings: dict[str, int | float]) -> Params:
+    return Params.checked(**fixed.model_dump() | settings)
+
+
+def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) -> dict[str, int | float]:
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    positions: dict[str, optuna.distributions.BaseDistribution] = {
+        name: optuna.distributions.IntDistribution(0, len(steps) - 1) for name, steps in space.items()
+    }
+    sampler = optuna.samplers.TPESampler(seed=(seed * 100_003 + len(trials)) % 2**32)
+    study = optuna.create_study(direction="maximize", sampler=sampler)
+    for trial in trials:
+        chosen = {name: space[name].index(value) for name, value in trial.settings.items()}
+        study.add_trial(
+            optuna.trial.create_trial(params=chosen, distributions=positions, value=trial.value or 0)
+        )
+    proposed = study.ask(positions).params
+    return {name: steps[proposed[name]] for name, steps in space.items()}
+
+
+def _validate(parts: Sequence[Fold], params: Params, n_jobs: int | None) -> float:
+    """Return the peak of the folds' mean curve. The mean of their peaks would reward noisy settings."""
+    options = RunOptions(n_jobs=n_jobs)
+    curves = [train_lambdamart(train, valid, params, options).facts["history"] for train, valid in parts]
+    length = max(map(len, curves))
+    return float(np.mean([np.pad(curve, (0, length - len(curve)), "edge") for curve in curves], axis=0).max())
+
+
+def _fingerprint(parts: Sequence[Fold], settings: object) -> str:
+    digest = hashlib.sha256(repr((settings, parts[0][0].feature_names, parts[0][0].categorical)).encode())
+    for part in (part for fold in parts for part in fold):
+        for array in (part.features, part.labels, part.offsets, part.weights):
+            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]
