@@ -29,8 +29,7 @@ class DataOptions:
         judgments: Judgment files. Their features are logged from the cluster that the config names.
         data: A feature file: Parquet, LETOR or a table.
         split: A table of queries, with any of the columns split (train, valid or test), group and type.
-        split_by: What stays together: a query, a group (from --split, or else the queries that share
-            their best document), or the latest queries by query_time.
+        split_by: Hold out queries, whole groups (of --split, or else by best document) or the latest queries.
     """
 
     config: ConfigPath = DEFAULT_CONFIG

@@ -40,8 +40,7 @@ def evaluate(
 
     Args:
         model: Models' folders or files, or their names in the config; by default all of the config's.
-        metric: ndcg, err, map, mrr, precision, recall, judged or mean_ndcg, with or without cutoffs, as in
-            ndcg@5,10. The default is ndcg@10.
+        metric: ndcg@10 by default; also err, map, mrr, precision, recall, judged, and cutoffs as in map@5,10.
         convention: ours, trec_eval, rank_eval or letor.
         gain: exponential, linear, or a table such as "0=0,1=1,2=10".
         live: Rank by real searches through the deployed pipeline.

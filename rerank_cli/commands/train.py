@@ -139,7 +139,9 @@ def train(
         init_model: A model to add trees to.
     """
     from rerank_server.core.model_store import load_model
+    from rerank_trainer.evaluation.conventions import OURS
     from rerank_trainer.evaluation.held_out import rank_test
+    from rerank_trainer.evaluation.offline import gain_of
 
     out, params = options.folder(source), settings.params()
     run = {"n_jobs": options.n_jobs, "init_model": load_model(init_model) if init_model else None}
@@ -160,13 +162,14 @@ def train(
         saved = {"out": str(out), "n_trees": model.forest.n_trees}
         print_json({**account, **saved, "gain": facts["gain"], "metrics": facts["metrics"]})
         return
-    say(f"Saved {model.forest.n_trees:,} trees to {out}. Gain: {facts['gain']}.")
+    say(f"Saved {model.forest.n_trees:,} trees to {out}.")
     for metric, value in facts["metrics"].get("validation", {}).items():
         say(f"Validation {metric}, on which training stopped: {value:.4f}")
     for key, kind in (("cross_validation", "cross-validated"), ("test", "held-out")):
         if found := facts["metrics"].get(key):
             say(f"On {found['n_queries']:,} {kind} queries:")
             print_metrics(found["rankers"])
+    say(OURS.describe(gain_of(model, dataset.labels)))
 
 
 def _cross_validate(parts: "Parts", params: "Params", n_folds: int, run: dict[str, Any]) -> "HeldOut":

@@ -48,7 +48,7 @@ def tune(
     try:
         with progress_bar("Trying settings", max(trials, len(journal.trials))) as advance:
             advance(len(journal.trials))
-            for journal in search(validation, fixed, trials, path, options.n_jobs):  # noqa: B007
+            for journal in search(parts.train, validation, fixed, trials, path, options.n_jobs):  # noqa: B007
                 advance(1)
     except KeyboardInterrupt:
         note(f"Interrupted. The same command resumes after trial {len(journal.trials)}.")

@@ -9,7 +9,6 @@ import pytest
 
 from rerank_server import RerankError, load_model
 from rerank_trainer import tuning
-from rerank_trainer.lambdamart.params import Params
 from tests.evaluation.in_process import run, run_json
 from tests.rankings import learnable, write_letor
 
@@ -28,7 +27,8 @@ def trials_of(out):
 
 def test_the_search_starts_at_the_defaults_and_saves_the_best():
     found, trials = run_json(*TUNE, "--out", "m", "--trials", 6, "--max-leaves", 4), trials_of("m")
-    defaults = Params().resolved(32 * 15, 32).model_dump()
+    run_json("train", *TUNE[1:], "--out", "plain", "--test-share", 0.2, "--max-leaves", 4)
+    defaults = load_model("plain").facts["params"]
     assert trials[0]["settings"] == {name: defaults[name] for name in tuning.STEPS if name != "max_leaves"}
     assert len({json.dumps(trial["settings"]) for trial in trials}) == 6
     assert found["settings"] == max(trials, key=lambda trial: trial["value"] or 0)["settings"]
@@ -83,6 +83,14 @@ def test_trials_of_another_search_are_not_mixed_in(tmp_path, words):
     with pytest.raises(RerankError, match="holds trials on other data"):
         run(*TUNE, "--out", "m", "--trials", 2, *words)
     assert len(trials_of("m")) == 1
+
+
+def test_folds_with_nothing_to_measure_are_passed_over(tmp_path):
+    X, y, qid = learnable(8)
+    write_letor(tmp_path / "data.txt", X, y * (qid < 4), qid)
+    found = run_json(*TUNE, "--out", "m", "--trials", 2, "--folds", 8, "--test-share", 0)
+    assert found["metrics"]["tuning"]["best"] > 0.7
+    assert found["test"] is None
 
 
 def test_a_damaged_list_of_trials_is_named():

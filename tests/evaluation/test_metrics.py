@@ -12,6 +12,7 @@ from rerank_trainer.datasets.gains import Gain
 from rerank_trainer.evaluation.conventions import find_convention
 from rerank_trainer.evaluation.metrics import Metric, parse_metrics, per_query
 from rerank_trainer.evaluation.offline import mean_metrics, rank_rows
+from rerank_trainer.evaluation.ordering import order_by_score
 from rerank_trainer.evaluation.runs import evaluate_run
 from tests.rankings import err
 
@@ -162,6 +163,13 @@ def test_a_constant_scorer_gains_nothing_from_a_file_sorted_by_label():
 def test_ties_keep_the_first_stages_order_as_they_do_in_the_server():
     dataset = dataset_of([0, 1, 2, 3], [1] * 4, first_stage_scores=np.array([2, 3, 0, 1]))
     assert rank_rows(dataset, np.array([5, 5, 9, 5]), Gain("linear")).gains.tolist() == [2, 1, 0, 3]
+
+
+def test_rows_are_ordered_as_by_numpys_stable_sort():
+    rng, offsets = np.random.default_rng(0), np.cumsum([0, *range(70), 1000])
+    scores = rng.choice([np.nan, np.inf, -0.0, 1 + 1e-15, -1 - 1e-15, *range(-9, 9)], offsets[-1])
+    expected = np.lexsort((-scores, np.repeat(np.arange(71), np.diff(offsets))))
+    assert order_by_score(scores, offsets, "file").tolist() == expected.tolist()
 
 
 def test_an_unknown_metric_is_named():

@@ -71,6 +71,7 @@ def test_a_training_report_shows_the_runs_own_figures(dataset, tmp_path, show):
     assert page.locator("#metrics tbody .tag").first.inner_text() == "better"
     heights = page.locator(".curve").evaluate("line => [...line.points].map(point => -point.y)")
     assert np.corrcoef(heights, model.facts["history"])[0, 1] > 0.999
+    assert f"the {model.forest.n_trees} that were kept" in page.locator(".model figcaption").inner_text()
     widths = [bar.bounding_box()["width"] for bar in page.locator(".bar").all()[:2]]
     first, second, *_ = model.importance().values()
     assert widths[1] / widths[0] == pytest.approx(second / first, abs=0.01)

@@ -14,6 +14,7 @@ from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.splits import query_keys
 from rerank_trainer.holdout import folds, hold_out_queries
 from rerank_trainer.lambdamart.params import Params
+from rerank_trainer.lambdamart.stopping import best_n_trees
 from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
 
 # With fewer validation queries than this, a search would mostly fit their noise.
@@ -24,10 +25,10 @@ STEPS: dict[str, tuple[float, ...]] = {
     "learning_rate": (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2),
     "max_leaves": (3, 5, 7, 11, 15, 23, 31, 63, 127, 255),
     "min_samples_leaf": (1, 2, 5, 10, 20, 50, 100, 200, 500),
-    "l2": (0, 0.01, 0.1, 1, 10, 100),
+    "l2": (0, 0.1, 1, 3, 10, 30, 100, 300),
     "subsample": (0.3, 0.5, 0.7, 0.85, 1),
     "max_features": (0.1, 0.2, 0.3, 0.5, 0.7, 1),
-    "n_thresholds": (1, 2, 4, 16, 64, 255),
+    "n_thresholds": (1, 2, 4, 8, 16, 64, 255),
 }
 
 Fold = tuple[RankingDataset, RankingDataset]
@@ -76,19 +77,25 @@ def validation_folds(
         masks = [(~held, held & ~np.isin(keys, keys[~held]))]
     else:
         masks = list(folds(train, N_FOLDS if n_folds is None else n_folds, seed))
-    if not masks or not all(second.any() for _, second in masks):
-        raise RerankError("The later queries all repeat earlier ones, so none can validate. Split by query.")
-    return [(train.take(first), train.take(second)) for first, second in masks]
+    parts = [(train.take(first), train.take(second)) for first, second in masks]
+    if not (parts := [fold for fold in parts if all(map(_has_differing_labels, fold))]):
+        raise RerankError("Too few distinct queries have labels that differ to validate on. Add judgments.")
+    return parts
 
 
 def search(
-    parts: Sequence[Fold], fixed: Params, n_trials: int, path: Path, n_jobs: int | None = None
+    train: RankingDataset,
+    parts: Sequence[Fold],
+    fixed: Params,
+    n_trials: int,
+    path: Path,
+    n_jobs: int | None = None,
 ) -> Iterator[Journal]:
     """Try the settings that `fixed` leaves open, and yield after each trial, until `path` holds `n_trials`.
 
-    Each proposal follows from the seed and the trials before it, so a resumed search ends as an unbroken one.
+    The first trial has the defaults for all of `train`. Each later one follows from the seed and the trials
+    before it, so a resumed search ends as an unbroken one.
     """
-    train = parts[0][0]
     defaults = fixed.resolved(train.n_rows, train.n_queries).model_dump()
     space = {
         name: sorted({*steps, defaults[name]})
@@ -130,6 +137,10 @@ def with_settings(fixed: Params, settings: dict[str, int | float]) -> Params:
     return Params.checked(**fixed.model_dump() | settings)
 
 
+def _has_differing_labels(part: RankingDataset) -> bool:
+    return bool((part.labels != np.repeat(part.labels[part.offsets[:-1]], part.sizes)).any())
+
+
 def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) -> dict[str, int | float]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     positions: dict[str, optuna.distributions.BaseDistribution] = {
@@ -147,11 +158,12 @@ def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) 
 
 
 def _validate(parts: Sequence[Fold], params: Params, n_jobs: int | None) -> float:
-    """Return the peak of the folds' mean curve. The mean of their peaks would reward noisy settings."""
+    """Stop once, on the folds' mean curve. Stopping each fold on its own would reward noisy settings."""
     options = RunOptions(n_jobs=n_jobs)
     curves = [train_lambdamart(train, valid, params, options).facts["history"] for train, valid in parts]
     length = max(map(len, curves))
-    return float(np.mean([np.pad(curve, (0, length - len(curve)), "edge") for curve in curves], axis=0).max())
+    mean = np.mean([np.pad(curve, (0, length - len(curve)), "edge") for curve in curves], axis=0).tolist()
+    return mean[best_n_trees(mean, params) - 1]
 
 
 def _fingerprint(parts: Sequence[Fold], settings: object) -> str:
