@@ -17,7 +17,7 @@ from tests.rankings import learnable
 
 X, Y, QID = learnable()
 X_TEST, Y_TEST, QID_TEST = TEST = learnable(seed=1)
-PLAIN = {"subsample": 1, "max_features": 1, "n_thresholds": 255, "noise": 0, "l2": 0}
+PLAIN = {"subsample": 1, "max_features": 1, "n_thresholds": 255, "l2": 0}
 
 
 def fit(X=X, y=Y, qid=QID, n_estimators=60, fit_options=None, **settings):
@@ -95,11 +95,12 @@ def test_depth_is_limited():
     assert max(map(len, fit(max_depth=2, max_leaves=31).model_.forest.trees)) == 7
 
 
-def test_early_stopping_keeps_the_trees_up_to_the_best_validation_metric():
-    ranker = fit(n_estimators=5000, patience=20, fit_options={"eval_set": TEST})
+def test_early_stopping_keeps_the_trees_up_to_the_best_recent_mean():
+    ranker = fit(n_estimators=5000, learning_rate=0.05, patience=20, fit_options={"eval_set": TEST})
     history = ranker.model_.facts["history"]
-    assert len(history) == ranker.n_estimators_ + 20 and history[ranker.n_estimators_ - 1] == max(history)
-    assert ranker.score(X_TEST, Y_TEST, qid=QID_TEST) == pytest.approx(max(history), abs=2e-3)
+    best = max(range(100, len(history) + 1), key=lambda n: np.mean(history[n // 2 : n]))
+    assert (ranker.n_estimators_, len(history)) == (best, best + 20) and best < 4000
+    assert ranker.score(X_TEST, Y_TEST, qid=QID_TEST) == pytest.approx(history[best - 1], abs=2e-3)
 
 
 @pytest.mark.parametrize("missing_is_good", [True, False])

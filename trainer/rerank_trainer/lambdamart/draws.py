@@ -18,11 +18,3 @@ def draw(seed: int, place: int) -> np.int64:
 def as_share(bits: int) -> np.float32:
     """Spread the low 24 bits evenly over 0 to 1."""
     return np.float32(bits & 0xFFFFFF) * np.float32(2.0**-24)
-
-
-@inner_kernel
-def as_noise(bits: int) -> np.float32:
-    """Return a bell-shaped number with mean 0 and deviation 1: the sum of three even ones."""
-    return np.float32((bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) - 0x18000) * np.float32(
-        2.0**-15
-    )

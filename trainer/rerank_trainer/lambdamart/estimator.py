@@ -43,7 +43,6 @@ class LambdaMARTRanker(BaseEstimator):
         max_features: float | None = None,
         n_thresholds: int | None = None,
         max_bins: int | None = None,
-        noise: float | None = None,
         objective: str = "ndcg",
         gain: GainRule | None = None,
         monotone: Mapping[str, int] | Sequence[int] | None = None,
@@ -62,7 +61,6 @@ class LambdaMARTRanker(BaseEstimator):
         self.max_features = max_features
         self.n_thresholds = n_thresholds
         self.max_bins = max_bins
-        self.noise = noise
         self.objective = objective
         self.gain = gain
         self.monotone = monotone

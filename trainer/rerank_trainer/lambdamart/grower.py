@@ -145,9 +145,7 @@ def _add_children(
     for amount in range(3):
         left["sums"][amount] = split["left_sums"][amount]
         right["sums"][amount] -= split["left_sums"][amount]
-    for child in (left, right):
-        share = child["sums"][2] / (child["sums"][2] + rules["smoothing"])
-        child["value"] = share * newton_step(child, rules) + (1 - share) * nodes[parent]["value"]
+    left["value"], right["value"] = newton_step(left, rules), newton_step(right, rules)
     if monotone:  # the two sides stay on their own side of the midpoint from here on
         middle, rises = (left["value"] + right["value"]) / 2, int(monotone > 0)
         left["bounds"][rises], right["bounds"][1 - rises] = middle, middle

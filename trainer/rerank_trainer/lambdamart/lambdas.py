@@ -13,10 +13,12 @@ import numpy as np
 
 from rerank_server.core.jit import inner_kernel, kernel
 from rerank_server.core.simd import convert, count, full, load, maximum, reinterpret, store, total, where
-from rerank_trainer.lambdamart.draws import as_noise, draw
+from rerank_trainer.lambdamart.draws import draw
 
 NDCG, ERR, MAP = range(3)
+LEAST_GAP = 0.01
 _LANES = 16
+_LANE_NUMBERS = np.arange(_LANES, dtype=np.int32)
 # Up to this size, counting the keys above each key with vectors beats sorting.
 _COUNTING_LIMIT = 1024
 
@@ -31,6 +33,7 @@ class Lists(NamedTuple):
         root_weights: float32[n_rows]. A pair weighs the product of these square roots.
         discounts: float32 by rank, 0 past the metric's cutoff.
         metric: NDCG, ERR or MAP.
+        top: A pair counts only if one of its rows ranks this high.
     """
 
     offsets: np.ndarray
@@ -39,6 +42,7 @@ class Lists(NamedTuple):
     root_weights: np.ndarray
     discounts: np.ndarray
     metric: int
+    top: int
 
 
 class Scratch(NamedTuple):
@@ -55,12 +59,11 @@ def new_scratch(longest: int) -> Scratch:
 
 
 @inner_kernel
-def sort_query(scores: np.ndarray, start: int, size: int, noise: float, seed: int, scratch: Scratch) -> None:
-    """Fill `scratch.order` with rows by falling noisy score. Ties fall at random, never by file order."""
+def sort_query(scores: np.ndarray, start: int, size: int, seed: int, scratch: Scratch) -> None:
+    """Fill `scratch.order` with rows by falling score. Ties fall at random, never by file order."""
     keys, order = scratch.keys, scratch.order
     for i in range(size):
-        bits = draw(seed, start + i)
-        score = np.float32(scores[start + i] + np.float32(noise) * as_noise(bits)).view(np.int32)
+        bits, score = draw(seed, start + i), np.float32(scores[np.uint64(start + i)]).view(np.int32)
         ordered_bits = np.int64(score if score >= 0 else -(score & 0x7FFFFFFF))
         keys[i] = ordered_bits << 32 | (bits >> 48 << 17 ^ i) & 0xFFFFFFFF
     if size > _COUNTING_LIMIT:
@@ -135,20 +138,12 @@ def _exp(x: Any) -> Any:
 
 @inner_kernel
 def query_lambdas(
-    lists: Lists,
-    query: int,
-    scores: np.ndarray,
-    top: int,
-    closeness: float,
-    normalise: bool,
-    scratch: Scratch,
-    lambdas: np.ndarray,
-    hessians: np.ndarray,
+    lists: Lists, query: int, scores: np.ndarray, scratch: Scratch, lambdas: np.ndarray, hessians: np.ndarray
 ) -> None:
-    """Write each row's upward pull and its curvature, over pairs with a row in `scratch.order[:top]`.
+    """Write each row's upward pull and its curvature, given `scratch.order`.
 
-    With `closeness` above 0, a pair's weight is divided by that plus the gap between its scores. With
-    `normalise`, a query's total pull grows only as its logarithm.
+    As in LightGBM, pairs whose scores are close weigh more, since they are the ones about to swap, and a
+    query's total pull grows only as its logarithm.
     """
     size, order, floats = lists.offsets[query + 1] - lists.offsets[query], scratch.order, scratch.floats
     value, upper, slope, lower, score = floats[0], floats[1], floats[2], floats[3], floats[4]
@@ -167,8 +162,8 @@ def query_lambdas(
         store(pull, j, zero)
         store(curve, j, zero)
 
-    uses_gap, all_pulls, lane = closeness > 0 and best > worst, zero, load(_LANE_NUMBERS, 0, _LANES)
-    for i in range(min(top, size - 1)):
+    uses_gap, all_pulls, lane = best > worst, zero, load(_LANE_NUMBERS, 0, _LANES)
+    for i in range(min(lists.top, size - 1)):
         own_pull, own_curve, own_weight = zero, zero, weight[i] * lists.scales[query]
         for j in range((i + 1) // _LANES * _LANES, size, _LANES):
             better = value[i] - load(value, j, _LANES)
@@ -176,7 +171,7 @@ def query_lambdas(
             swap = where(lane > i - j, maximum(swap, 0 - swap) * load(weight, j, _LANES) * own_weight, 0)
             if uses_gap:
                 gap = score[i] - load(score, j, _LANES)
-                swap /= maximum(gap, 0 - gap) + closeness
+                swap /= maximum(gap, 0 - gap) + LEAST_GAP
             other = load(odds, j, _LANES)
             per_odds = 1 / (other + odds[i])
             wins, loses = odds[i] * per_odds, other * per_odds
@@ -191,12 +186,9 @@ def query_lambdas(
         lambdas[order[i]], hessians[order[i]] = total(own_pull), total(own_curve)
 
     scale, pulled = 1.0, 2.0 * total(all_pulls)
-    if normalise and pulled > 0:
+    if pulled > 0:
         scale = np.log1p(pulled) / (np.log(2.0) * pulled)
     for rank in range(size):
-        row, led = np.uint64(order[rank]), rank < min(top, size - 1)
+        row, led = np.uint64(order[rank]), rank < min(lists.top, size - 1)
         lambdas[row] = scale * (pull[rank] + (lambdas[row] if led else 0))
         hessians[row] = scale * (curve[rank] + (hessians[row] if led else 0))
-
-
-_LANE_NUMBERS = np.arange(_LANES, dtype=np.int32)

@@ -6,6 +6,9 @@ from rerank_server.core.jit import kernel
 from rerank_trainer.evaluation.metrics import Metric, rank_values
 from rerank_trainer.lambdamart.lambdas import ERR, MAP, NDCG, Lists
 
+# Stands in for a cutoff in choosing pairs, so that the work grows with a query's size and not its square.
+TOP_RANKS = 32
+
 
 def make_lists(
     metric: Metric, gains: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None = None
@@ -32,6 +35,7 @@ def make_lists(
         else np.sqrt(weights).astype(np.float32),
         discounts=discounts.astype(np.float32),
         metric={"ndcg": NDCG, "err": ERR, "map": MAP}[metric.name],
+        top=metric.k or TOP_RANKS,
     )
 
 

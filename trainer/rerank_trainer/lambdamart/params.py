@@ -1,5 +1,6 @@
 """LambdaMART's settings."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -26,11 +27,6 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     gain: Literal["exponential", "linear"] | dict[float, float] | None = None
     monotone: dict[str, Literal[-1, 0, 1]] | list[Literal[-1, 0, 1]] | None = None
     patience: int | None = Field(None, ge=1)
-    noise: float | None = Field(None, ge=0, le=100)
-    top: int = 32
-    closeness: float = 0.01
-    normalise: bool = True
-    smoothing: float = 0
     random_state: int = Field(0, ge=0, lt=2**63)
 
     @classmethod
@@ -56,18 +52,22 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return target if target.k or target.name == "map" else Metric(target.name, 10)
 
     def resolved(self, n_rows: int, n_queries: int) -> "Params":
-        """Fill in the defaults that follow the data's size."""
-        defaults = dict(
-            learning_rate=0.05,
-            max_leaves=31,
-            min_samples_leaf=min(20, max(n_rows // 20, 1)),
-            l2=0.0,
-            subsample=1.0,
-            max_features=1.0,
-            n_thresholds=255,
-            patience=100,
-            noise=0.0,
-        )
+        """Fill in the defaults. They regularise hard, unless the data is large or the run too short to overfit."""
+        n_trees = self.n_estimators or math.inf
+        learning_rate = self.learning_rate or float(np.clip(10 / n_trees, 0.05, 0.2))
+        largeness = np.interp(math.log(n_rows), np.log([200_000, 2_000_000]), [0, 1])
+        shortness = np.interp(math.log(n_trees * learning_rate), np.log([10, 40]), [1, 0])
+        freedom = float(max(largeness, shortness))
+        defaults = {
+            "learning_rate": learning_rate,
+            "max_leaves": int(np.clip(math.sqrt(n_rows) / 30, 12 + 19 * shortness, 128)),
+            "min_samples_leaf": int(np.clip(n_rows // 20, 1, 20)),
+            "l2": round(40 / 400**freedom, 1),
+            "subsample": round(0.5 + 0.2 * freedom, 2) if n_queries >= 20 else 1.0,
+            "max_features": round(0.35 + 0.45 * freedom, 2),
+            "n_thresholds": round(4 * 8**freedom),
+            "patience": 200,
+        }
         return self.model_copy(
             update={name: value for name, value in defaults.items() if getattr(self, name) is None}
         )

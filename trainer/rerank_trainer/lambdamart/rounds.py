@@ -15,6 +15,9 @@ from rerank_trainer.lambdamart.team import wait_for_all
 # which resumes from a checkpoint ends in the very same model.
 LEAF_STEP = 2.0**-18
 MAX_STEP = 10.0
+# The penalty halves whenever the learning rates have added up to this. Noisy labels stop early, while it is
+# still strong; clean ones go on, and are fitted closely.
+L2_HALF_LIFE = 10.0
 METRIC_UNIT = 2.0**-32
 
 
@@ -71,6 +74,7 @@ def run_rounds(
     for done in range(len(grown.n_nodes)):
         seed = draw(rules["seed"], first_round + done)
         rules["tree_seed"] = draw(seed, 0)
+        rules["tree_l2"] = rules["l2"] * 0.5 ** ((first_round + done) * rules["learning_rate"] / L2_HALF_LIFE)
         n_resting = _sample_and_pull(
             thread, own, draw(seed, 1), target, state, shared.rows, shared.ranges[0, thread]
         )
@@ -102,18 +106,8 @@ def _sample_and_pull(
         start, stop = offsets[query], offsets[query + 1]
         pulls = top_pull = hessians = top_hessian = np.float32(0)
         if target.scales[query] and as_share(draw(seed, query)) < rules["subsample"]:
-            sort_query(state.scores, start, stop - start, rules["noise"], order_seed, own.scratch)
-            query_lambdas(
-                target,
-                query,
-                state.scores,
-                rules["top"],
-                rules["closeness"],
-                rules["normalise"] > 0,
-                own.scratch,
-                state.lambdas,
-                state.hessians,
-            )
+            sort_query(state.scores, start, stop - start, order_seed, own.scratch)
+            query_lambdas(target, query, state.scores, own.scratch, state.lambdas, state.hessians)
             for row in range(start, stop):
                 pull, hessian = abs(state.lambdas[np.uint64(row)]), state.hessians[np.uint64(row)]
                 pulls, top_pull = pulls + pull, max(top_pull, pull)
@@ -197,9 +191,7 @@ def _validate(thread: int, judge: Lists, state: Boosting, scratch: Scratch) -> i
     for query in range(state.shares[1, thread], state.shares[1, thread + 1]):
         if judge.scales[query]:
             start = judge.offsets[query]
-            sort_query(
-                state.scores, start, judge.offsets[query + 1] - start, np.float64(0), np.int64(0), scratch
-            )
+            sort_query(state.scores, start, judge.offsets[query + 1] - start, np.int64(0), scratch)
             weighted += int(
                 metric_of_order(judge, query, scratch.order) * state.query_weights[query] / METRIC_UNIT
             )

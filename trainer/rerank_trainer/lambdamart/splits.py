@@ -12,26 +12,13 @@ from rerank_trainer.lambdamart.histograms import BIN_SIZE, HISTOGRAM_SIZE
 
 MIN_HESSIAN = 1e-3
 
-# The settings that kernels read. Each thread has a copy, and fills in the last three for each tree.
+# The settings that kernels read. Each thread has a copy, and fills in the last row for each tree.
 RULES = np.dtype(
     [
-        *((name, "i8") for name in ("max_leaves", "max_depth", "min_samples_leaf", "n_thresholds", "top")),
-        *((name, "i8") for name in ("n_features", "is_constrained", "seed", "normalise")),
-        *(
-            (name, "f8")
-            for name in (
-                "learning_rate",
-                "l2",
-                "max_features",
-                "subsample",
-                "noise",
-                "closeness",
-                "smoothing",
-            )
-        ),
-        ("tree_seed", "i8"),
-        ("lambda_unit", "f8"),
-        ("hessian_unit", "f8"),
+        *((name, "i8") for name in ("max_leaves", "max_depth", "min_samples_leaf", "n_thresholds")),
+        *((name, "i8") for name in ("n_features", "is_constrained", "seed")),
+        *((name, "f8") for name in ("learning_rate", "l2", "max_features", "subsample")),
+        *[("tree_seed", "i8"), ("tree_l2", "f8"), ("lambda_unit", "f8"), ("hessian_unit", "f8")],
     ]
 )
 # `sums` are the integer amounts (lambda, hessian, rows). A leaf's value must stay within `bounds`.
@@ -65,7 +52,7 @@ def newton_step(node: Any, rules: Any) -> float:
     step = (
         node["sums"][0]
         * rules["lambda_unit"]
-        / (node["sums"][1] * rules["hessian_unit"] + rules["l2"] + 1e-12)
+        / (node["sums"][1] * rules["hessian_unit"] + rules["tree_l2"] + 1e-12)
     )
     return min(max(step, node["bounds"][0]), node["bounds"][1])
 
@@ -144,7 +131,7 @@ def _scan(
     pull_unit, hessian_unit, l2 = (
         np.float32(rules["lambda_unit"]),
         np.float32(rules["hessian_unit"]),
-        np.float32(rules["l2"]),
+        np.float32(rules["tree_l2"]),
     )
     all_pull, all_hessian, all_rows = node["sums"][0], node["sums"][1], node["sums"][2]
     fewest, lowest, highest = (

@@ -16,14 +16,13 @@ from rerank_server.core.trees.forest import LEAF, Forest
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.matching import columns_for, features_of
-from rerank_trainer.datasets.splits import hold_out, keys_seen_in_training, pack_keys, query_keys
+from rerank_trainer.datasets.splits import keys_seen_in_training, pack_keys, query_keys
 from rerank_trainer.lambdamart.booster import Booster
 from rerank_trainer.lambdamart.params import Params
+from rerank_trainer.lambdamart.stopping import best_n_trees, choose_validation, rounds_left
 from rerank_trainer.lambdamart.team import team, usable_cpus
 
-MOST_TREES = 2000
-# With fewer queries than this, a validation part would say too little about when to stop.
-FEWEST_QUERIES_TO_VALIDATE, TREES_WITHOUT_VALIDATION, VALIDATION_SHARE = 50, 200, 0.2
+TREES_WITHOUT_VALIDATION = 300
 CHECKPOINT_SECONDS, _BATCH_SECONDS = 30, 0.2
 _CELLS_PER_THREAD, _MOST_THREADS = 100_000, 16
 _FACTS_FROM_DATA = ("opensearch_version", "first_stage", "window", "logged_at_ms")
@@ -68,13 +67,8 @@ def train_lambdamart(
 
     history: list[float] = []
     if valid is None and params.n_estimators is None:
-        gains, starts = gain(train.labels), train.offsets[:-1]
-        varies = np.maximum.reduceat(gains, starts) > np.minimum.reduceat(gains, starts)
         n_trees = TREES_WITHOUT_VALIDATION
-        if len(np.unique(keys[0][varies])) >= FEWEST_QUERIES_TO_VALIDATE:
-            held = np.isin(
-                keys[0], keys[0][varies][hold_out(keys[0][varies], VALIDATION_SHARE, params.random_state + 1)]
-            )
+        if (held := choose_validation(train, gain, params.random_state)) is not None:
             trial, history = run.boost([train.take(~held), train.take(held)], params)
             n_trees = trial.n_trees
         params = params.model_copy(update={"n_estimators": n_trees})
@@ -97,7 +91,7 @@ def train_lambdamart(
         "data": {"fingerprint": fingerprint, "n_queries": train.n_queries, "n_rows": train.n_rows},
         **{name: train.provenance[name] for name in _FACTS_FROM_DATA if name in train.provenance},
         "categorical": list(train.categorical),
-        "history": [round(value, 5) for value in history],
+        "history": history,
         "seen_queries": pack_keys(np.concatenate([*keys, keys_seen_in_training(inherited)])),
     }
     return Model(
@@ -137,7 +131,7 @@ class _Run:
         )
         try:
             with team(n_threads) as on_all_threads:
-                while (n_left := _rounds_left(len(trees), history, params)) > 0:
+                while (n_left := rounds_left(len(trees), history, params)) > 0:
                     started = time.monotonic()
                     grown, metrics = booster.grow(
                         on_all_threads, len(trees), min(n_rounds, n_left), categories
@@ -153,7 +147,7 @@ class _Run:
         except KeyboardInterrupt:
             save()
             raise
-        return forest_of(_best_round(history) if history else len(trees)), history
+        return forest_of(best_n_trees(history, params) if history else len(trees)), history
 
     def _n_threads(self, train: RankingDataset) -> int:
         """More threads than cores would only wait for each other."""
@@ -176,15 +170,6 @@ class _Run:
             shutil.rmtree(path, ignore_errors=True)
         if (folder := self._options.checkpoint) and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-
-
-def _best_round(history: Sequence[float]) -> int:
-    return int(np.argmax(history)) + 1
-
-
-def _rounds_left(n_trees: int, history: Sequence[float], params: Params) -> int:
-    limit = params.n_estimators or MOST_TREES
-    return (min(limit, _best_round(history) + (params.patience or 0)) if history else limit) - n_trees
 
 
 def _fingerprint(parts: Sequence[RankingDataset]) -> str:
