@@ -38,8 +38,9 @@ class Cluster:
         for path in (config.resolve(path) for path in files.values() if path):
             if not path.is_file():
                 raise RerankError(f"{config.path}, opensearch: there is no file {path}.")
-        if settings.username:
-            options["http_auth"] = (settings.username, settings.password.get_secret_value())
+        if settings.username:  # the library would send Latin-1, where OpenSearch reads UTF-8
+            credentials = f"{settings.username}:{settings.password.get_secret_value()}"
+            options["http_auth"] = credentials.encode().decode("latin-1")
         if settings.aws:
             options["http_auth"] = _aws_signer(settings.aws.region, settings.aws.service)
         try:
@@ -132,17 +133,20 @@ def _was_rejected(reply: dict[str, Any]) -> bool:
 
 
 def _reason(error: Any) -> str:
-    """Return the innermost cause of an OpenSearch error."""
+    """Return the outermost and the innermost cause of an OpenSearch error."""
+    reasons = []
     while isinstance(error, dict):
+        reasons += [error[key] for key in ("reason", "message") if isinstance(error.get(key), str)]
         inner = [
             error.get("error"),
             *error.get("failed_shards", ()),
             error.get("caused_by"),
             error.get("reason"),
-            error.get("message"),
         ]
-        error = next(filter(None, inner), error.get("type", "no reason given"))
-    return " ".join(str(error).split())[:400].rstrip(".")
+        error = next(filter(None, inner), None if reasons else error.get("type"))
+    reasons = [" ".join(str(reason).split())[:300].rstrip(".") for reason in (*reasons, error) if reason]
+    first, last = (reasons[0], reasons[-1]) if reasons else ("no reason was given", "")
+    return first if last in first else f"{first}: {last}"
 
 
 def _aws_signer(region: str, service: str) -> Any:

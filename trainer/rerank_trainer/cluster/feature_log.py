@@ -5,7 +5,6 @@ into a matrix. So a logged vector is the served one.
 """
 
 import base64
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from rerank_server.core.wire import decode_request
 from rerank_trainer.cluster.checks import check_cluster
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.pipeline import logging_pipeline
+from rerank_trainer.cluster.resuming import KeptBatches
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.judgments import Dropped, Judgments
@@ -48,8 +48,8 @@ class FeatureLog:
 
 
 class _Rows(NamedTuple):
-    query_ids: list[str]
-    doc_ids: list[str]
+    query_ids: np.ndarray
+    doc_ids: np.ndarray
     features: np.ndarray
     scores: np.ndarray
 
@@ -61,10 +61,15 @@ def log_features(
     *,
     now_ms: int | None = None,
 ) -> FeatureLog:
+    """`now_ms` is the clock of the judgments that name no time of their own; by default the real one."""
     config.require("features")
-    config.require("first_stage")
-    cluster, now_ms = Cluster(config), now_ms or time.time_ns() // 10**6
-    version = check_cluster(cluster, config)
+    cluster = Cluster(config)
+    provenance: dict[str, Any] = {
+        "features": config.feature_set.to_json(),
+        "first_stage": config.require("first_stage"),
+        "window": config.pipeline.window,
+        "opensearch_version": check_cluster(cluster, config),
+    }
     nameless, table = (
         judgments.table.filter(pl.col("query").is_null() == wanted) for wanted in (True, False)
     )
@@ -72,65 +77,77 @@ def log_features(
         raise RerankError(
             "The judgments have query ids but no texts to search for. Name a file of both with --queries."
         )
+    kept = KeptBatches(
+        f"{cluster.url} {cluster.index} {provenance} {now_ms} {table.drop('where').write_csv()}"
+    )
+    now_ms = now_ms or kept.started_ms
     queries, adds_negatives = judged_queries(table, now_ms), _has_only_positives(table)
-    batches = [queries[first : first + _BATCH_QUERIES] for first in range(0, len(queries), _BATCH_QUERIES)]
-    logged: list[_Rows] = []
-    pool = ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
-    try:
-        for batch, part in zip(
-            batches,
-            pool.map(lambda batch: _log_batch(cluster, config, batch, adds_negatives), batches),
-            strict=True,
-        ):
-            logged.append(part)
-            progress(len(batch))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    found = _log_all(
+        queries, lambda batch: _log_batch(cluster, config, batch, adds_negatives), kept, progress
+    )
 
-    found = _join(logged)
-    keys = pl.DataFrame(
-        {"query_id": found.query_ids, "doc_id": found.doc_ids},
-        schema=dict.fromkeys(("query_id", "doc_id"), pl.String),
-    )
-    rows = (
-        keys.with_row_index()
-        .unique(keys.columns, keep="first", maintain_order=True)
-        .join(table, on=keys.columns, how="left", maintain_order="left")
-    )
+    keys = pl.DataFrame({"query_id": found.query_ids, "doc_id": found.doc_ids}).cast(pl.String)
     absent = table.join(keys, on=keys.columns, how="anti", maintain_order="left")
     if absent.height == table.height:
         raise _no_match_error(cluster, table)
-    lost = {NO_TEXT: nameless, NOT_IN_WINDOW if adds_negatives else NOT_IN_INDEX: absent}
-    per_query = table.unique("query_id", maintain_order=True)
-    provenance: dict[str, Any] = {
-        "features": config.feature_set.to_json(),
-        "first_stage": config.first_stage,
-        "window": config.pipeline.window,
-        "opensearch_version": version,
-        "logged_at_ms": now_ms,
-        "unreachable": dict(
-            absent.filter(pl.col("grade") > 0).group_by("query_id", maintain_order=True).agg("grade").rows()
-        ),
-    }
-    for column, key in (("split", "splits"), ("time_ms", "times_ms")):
-        if column in table.columns:
-            provenance[key] = dict(per_query.select("query_id", column).drop_nulls().rows())
-    if contexts := {query.id: query.context for query in queries if query.context}:
-        provenance["contexts"] = contexts
+    # An alias may give one id twice. Its better match comes first, and is kept.
+    rows = keys.with_row_index().unique(keys.columns, keep="first", maintain_order=True)
+    rows = rows.join(table, on=keys.columns, how="left", maintain_order="left")
+    texts = {query.id: query.text for query in queries}
     dataset = RankingDataset.from_rows(
         found.features[rows["index"].to_numpy()],
         rows["grade"].fill_null(0).to_numpy(),
         rows["query_id"].to_numpy(),
         config.feature_set.names,
-        queries=rows["query_id"].replace_strict(per_query["query_id"], per_query["query"]).to_numpy(),
+        queries=rows["query_id"].replace_strict(texts).to_numpy(),
         doc_ids=rows["doc_id"].to_numpy(),
         first_stage_scores=found.scores[rows["index"].to_numpy()],
         weights=rows["weight"].fill_null(1).to_numpy() if "weight" in rows.columns else None,
         categorical=config.feature_set.categorical,
-        provenance=provenance,
+        provenance={**provenance, "logged_at_ms": now_ms, **_facts_by_query(table, absent, queries)},
     )
+    lost = {NO_TEXT: nameless, NOT_IN_WINDOW if adds_negatives else NOT_IN_INDEX: absent}
     dropped = judgments.dropped | {reason: Dropped.of(each) for reason, each in lost.items() if each.height}
     return FeatureLog(dataset, judgments.n_read, table.height - absent.height, dropped)
+
+
+def _facts_by_query(table: pl.DataFrame, absent: pl.DataFrame, queries: list[JudgedQuery]) -> dict[str, Any]:
+    """Return what evaluation needs beside the rows."""
+    relevant = absent.filter(pl.col("grade") > 0).group_by("query_id", maintain_order=True).agg("grade")
+    facts = {
+        "unreachable": dict(relevant.rows()),
+        "contexts": {query.id: query.context for query in queries if query.context},
+    }
+    for column, key in (("split", "splits"), ("time_ms", "times_ms")):
+        if column in table.columns:
+            known = table.select("query_id", column).drop_nulls()
+            facts[key] = dict(known.unique("query_id", keep="first", maintain_order=True).rows())
+    return {key: by_query for key, by_query in facts.items() if by_query}
+
+
+def _log_all(
+    queries: list[JudgedQuery],
+    log_batch: Callable[[Sequence[JudgedQuery]], _Rows],
+    kept: KeptBatches,
+    progress: Callable[[int], None],
+) -> _Rows:
+    batches = [queries[first : first + _BATCH_QUERIES] for first in range(0, len(queries), _BATCH_QUERIES)]
+
+    def fetch(number: int) -> _Rows:
+        if arrays := kept.get(number):
+            return _Rows(*arrays)
+        kept.put(number, rows := log_batch(batches[number]))
+        return rows
+
+    logged, pool = [], ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
+    try:
+        for batch, rows in zip(batches, pool.map(fetch, range(len(batches))), strict=True):
+            logged.append(rows)
+            progress(len(batch))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    kept.forget()
+    return _join(logged)
 
 
 def _has_only_positives(table: pl.DataFrame) -> bool:
@@ -163,13 +180,12 @@ def _log_batch(cluster: Cluster, config: Config, batch: Sequence[JudgedQuery], a
         request = _logged_request(reply, query)
         matrix = features.compute(request, window if ids else None)
         window = window if ids else matrix
-        if (ids or adds_negatives) and request.first_stage_scores is not None:
-            logged.append(
-                _Rows([query.id] * len(matrix), list(request.ids), matrix, request.first_stage_scores)
+        if ids or adds_negatives:
+            scores = (
+                np.zeros(0, np.float32) if request.first_stage_scores is None else request.first_stage_scores
             )
-    return _join(
-        [_Rows([], [], np.empty((0, len(features.names)), np.float32), np.empty(0, np.float32)), *logged]
-    )
+            logged.append(_Rows(np.full(len(matrix), query.id), np.array(request.ids, str), matrix, scores))
+    return _join(logged)
 
 
 def _logged_request(reply: dict[str, Any], query: JudgedQuery) -> RankRequest:
@@ -183,13 +199,7 @@ def _logged_request(reply: dict[str, Any], query: JudgedQuery) -> RankRequest:
 
 
 def _join(parts: Sequence[_Rows]) -> _Rows:
-    query_ids, doc_ids, features, scores = zip(*parts, strict=True)
-    return _Rows(
-        [i for ids in query_ids for i in ids],
-        [i for ids in doc_ids for i in ids],
-        np.concatenate(features),
-        np.concatenate(scores),
-    )
+    return _Rows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _no_match_error(cluster: Cluster, table: pl.DataFrame) -> RerankError:
