@@ -45,10 +45,8 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         judgments = read_judgments([collection.judgments])
         note(f"Using {collection.description}.")
 
-        note("Starting OpenSearch.")
-        config = _write_config(folder, collection, stack.enter_context(local_opensearch()).url)
+        config = stack.enter_context(indexed(collection, folder))
         cluster = Cluster(config)
-        note(f'Indexed {_index(cluster, collection):,} documents in "{cluster.index}".')
 
         dataset, _ = log_with_progress(config, judgments)
         if collection.split:
@@ -85,13 +83,18 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         }
 
 
-def _write_config(folder: Path, collection: Collection, url: str) -> Config:
-    # The node, the server and this evaluation share one machine, so the deadline is a generous one.
-    written = {"opensearch": {"url": url, "index": collection.index}, **collection.config}
-    YAML().dump(
-        {**written, "models": {"ltr": "models/ltr"}, "pipeline": {"timeout_ms": 2000}}, folder / "rerank.yaml"
-    )
-    return load_config(folder / "rerank.yaml")
+@contextmanager
+def indexed(collection: Collection, folder: Path) -> Iterator[Config]:
+    """Run a local OpenSearch that holds the documents, and yield its config, which is written to `folder`."""
+    note("Starting OpenSearch.")
+    with local_opensearch() as node:
+        written = {"opensearch": {"url": node.url, "index": collection.index}, **collection.config}
+        # The node, the server and the evaluation share one machine, so the deadline is a generous one.
+        written |= {"models": {"ltr": "models/ltr"}, "pipeline": {"timeout_ms": 2000}}
+        YAML().dump(written, folder / "rerank.yaml")
+        config = load_config(folder / "rerank.yaml")
+        note(f'Indexed {_index(Cluster(config), collection):,} documents in "{collection.index}".')
+        yield config
 
 
 def _index(cluster: Cluster, collection: Collection) -> int:

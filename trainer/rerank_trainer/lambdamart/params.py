@@ -52,7 +52,7 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         return target if target.k or target.name == "map" else Metric(target.name, 10)
 
     def resolved(self, n_rows: int, n_queries: int) -> "Params":
-        """Fill in the defaults. They regularise hard, unless the data is large or the run too short to overfit."""
+        """Fill in the defaults. They regularise hard, unless the data is large or the run is short."""
         n_trees = self.n_estimators or math.inf
         learning_rate = self.learning_rate or float(np.clip(10 / n_trees, 0.05, 0.2))
         largeness = np.interp(math.log(n_rows), np.log([200_000, 2_000_000]), [0, 1])

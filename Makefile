@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: demo test lint format proto bench
+
+# The whole job on a local OpenSearch. Pass options with ARGS="--data FOLDER --serve".
+demo: $(VENV)/.base
+	$(BIN)/rerank demo $(ARGS)
+
+test: lint
+	$(BIN)/python -m rerank_cli.local.plugin_build
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/python -m rerank_cli.local.plugin_build --format
+
+proto: $(VENV)/.dev
+	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. --grpc_python_out=. \
+		proto/rerank_server/api/v1/rerank.proto
+
+# Us beside the peers. DATA names the folder of public sets; without it, only generated data is used.
+bench: $(VENV)/.bench .venv-lleaves/.ready
+	$(BIN)/python -m benchmarks.scoring
+	$(BIN)/python -m benchmarks.training $(if $(DATA),--data $(DATA))
+	$(if $(DATA),$(BIN)/python -m benchmarks.quality --data $(DATA))
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
+	touch $@ $(VENV)/.base
+
+# lleaves needs an older llvmlite than numba does.
+.venv-lleaves/.ready:
+	$(PYTHON) -m venv .venv-lleaves
+	.venv-lleaves/bin/python -m pip install --quiet 'lleaves==1.3.*' 'llvmlite==0.44.*'
+	touch $@
