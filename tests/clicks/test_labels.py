@@ -46,7 +46,7 @@ def test_grades_follow_the_documented_formula(tmp_path):
     grades = [math.log2(1 + (3 - a / 2) / (a + 0.2)), math.log2(1 + (2 - b / 2) / (b + 0.2)), 0]
     assert table["grade"].to_list() == pytest.approx(grades, abs=1e-4)
     assert grades[1] > grades[0]  # fewer clicks, from half the looks
-    assert table["weight"].to_list() == pytest.approx([x / (x + 0.5) for x in (a, b, c)], abs=1e-4)
+    assert table["weight"].to_list() == pytest.approx([x / (x + 2) for x in (a, b, c)], abs=1e-4)
     assert [name for name in table.columns if name.startswith("label.")] == ["label.click"]
 
 

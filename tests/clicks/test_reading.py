@@ -151,3 +151,8 @@ def test_the_public_logs_are_read_whole(public_data):
     ranklens = label_clicks(read_click_files([public_data / "ranklens/events.jsonl.gz"]))
     assert (ranklens.table.height, ranklens.table["clicks"].sum()) == (9800 * 24, 46_125)
     assert counts(ranklens.dropped) == {'the action "item" gives no label': 2512}
+
+
+def test_an_event_without_an_action_is_not_taken_for_a_search(tmp_path):
+    labels = labels_of(tmp_path, [*LOG, {"query_id": "s0", "event_attributes": {}}])
+    assert [reason[:9] for reason in labels.dropped] == ["malformed"]

@@ -15,7 +15,7 @@ def records_in(documents: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Reco
     """Yield each document's record with its place, from within search responses and `_bulk` bodies too."""
     for place, document in documents:
         try:
-            if "action_name" in document:
+            if "action_name" in document or "event_attributes" in document:
                 yield place, _ubi_event(document)
             elif len(document) == 1 and document.keys() <= _BULK_ACTIONS:
                 continue

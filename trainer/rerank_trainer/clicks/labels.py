@@ -15,7 +15,7 @@ from rerank_trainer.judgments import Dropped
 
 # Chosen on the validation queries of benchmarks/click_debiasing.py. Rare pairs shrink toward 0: pulled toward
 # the mean, they outrank the documents that users saw and passed over, and trained worse than raw clicks.
-STRAY_SHARE, SMOOTHING_CLICKS, HALF_WEIGHT_CLICKS = 0.5, 0.2, 0.5
+STRAY_SHARE, SMOOTHING_CLICKS, HALF_WEIGHT_CLICKS = 0.5, 0.2, 2
 PRIOR_OBSERVATIONS = 2
 _DECIMALS = 4
 _COUNTS = ("impressions", "clicks", "carts", "purchases", "dwells", "log_dwell")
