@@ -6,7 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cyclopts import Parameter
 
-from rerank_cli.commands.judgments import DEFAULT_OPTIONS, JudgmentOptions, note_dropped
+from rerank_cli.commands.judgments import (
+    DEFAULT_CONFIG,
+    DEFAULT_OPTIONS,
+    ConfigPath,
+    JudgmentOptions,
+    note_dropped,
+)
 from rerank_cli.output import note, progress_bar
 from rerank_server.core.errors import RerankError
 
@@ -14,10 +20,6 @@ if TYPE_CHECKING:
     from rerank_server.config import Config
     from rerank_trainer.datasets.dataset import RankingDataset
     from rerank_trainer.judgments import Judgments
-
-DEFAULT_CONFIG = Path("rerank.yaml")
-
-ConfigPath = Annotated[Path, Parameter(help="The rerank.yaml to use.")]
 
 
 @Parameter(name="*", group="Data")
@@ -56,7 +58,7 @@ class DataOptions:
         if self.data:
             dataset = self.read_features(self.data)
         else:
-            judgments = self.reading.read(self.judgments or ())
+            judgments = self.reading.read(self.judgments or (), self.config)
             dataset, account = log_with_progress(self.load_config(), judgments, now_ms)
         dataset = self._with_query_facts(dataset, type_column)
         return dataset, {"n_queries": dataset.n_queries, "n_rows": dataset.n_rows, **account}
@@ -119,7 +121,6 @@ def log_with_progress(
     note_dropped(log.dropped)
     if log.n_added_negatives:
         note(f"The judgments are all positive, so {log.n_added_negatives:,} unjudged top hits got grade 0.")
-        dataset = replace(dataset, provenance=dataset.provenance | {"only_positives": True})
     if empty := np.array(dataset.feature_names)[np.isnan(dataset.features).all(axis=0)].tolist():
         note(f"Missing in every row, so of no use: {', '.join(empty)}.")
     dropped = {reason: vars(rows) for reason, rows in log.dropped.items()}

@@ -1,6 +1,6 @@
 """`rerank deploy`."""
 
-from rerank_cli.commands.data import DEFAULT_CONFIG, ConfigPath
+from rerank_cli.commands.judgments import DEFAULT_CONFIG, ConfigPath
 from rerank_cli.output import JsonFlag, note, print_json, say
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
-from rerank_cli.commands.data import DEFAULT_CONFIG
+from rerank_cli.commands.judgments import DEFAULT_CONFIG
 from rerank_cli.output import JsonFlag, print_json, say
 
 

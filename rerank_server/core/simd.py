@@ -57,7 +57,11 @@ def _common(left: Any, right: Any) -> Vector | None:
     vector, other = sorted((left, right), key=lambda operand: -getattr(operand, "lanes", 0))
     if not isinstance(vector, Vector):
         return None
-    fits = other.dtype == vector.dtype if isinstance(other, Vector) else isinstance(other, types.Number | types.Boolean)
+    fits = (
+        other.dtype == vector.dtype
+        if isinstance(other, Vector)
+        else isinstance(other, types.Number | types.Boolean)
+    )
     return vector if fits else None
 
 

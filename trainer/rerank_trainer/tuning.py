@@ -1,6 +1,5 @@
 """Searches for LambdaMART's settings with Optuna, on validation queries only."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.files import replacing
-from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.dataset import RankingDataset, fingerprint
 from rerank_trainer.datasets.splits import query_keys
 from rerank_trainer.holdout import folds, hold_out_queries
 from rerank_trainer.lambdamart.params import Params
@@ -78,7 +77,7 @@ def validation_folds(
     else:
         masks = list(folds(train, N_FOLDS if n_folds is None else n_folds, seed))
     parts = [(train.take(first), train.take(second)) for first, second in masks]
-    if not (parts := [fold for fold in parts if all(map(_has_differing_labels, fold))]):
+    if not (parts := [fold for fold in parts if all(part.varies(part.labels).any() for part in fold)]):
         raise RerankError("Too few distinct queries have labels that differ to validate on. Add judgments.")
     return parts
 
@@ -106,13 +105,16 @@ def search(
         raise RerankError(
             f"Every setting is fixed. Leave out one of {', '.join(STEPS)}, or use `rerank train`."
         )
-    journal, fingerprint = Journal.read(path), _fingerprint(parts, (defaults, space))
-    if journal.trials and journal.fingerprint != fingerprint:
+    journal, identity = (
+        Journal.read(path),
+        fingerprint([part for fold in parts for part in fold], defaults, space),
+    )
+    if journal.trials and journal.fingerprint != identity:
         raise RerankError(
             f"{path} holds trials on other data, another split or other fixed settings. "
             "Delete it to start afresh, or choose another --out."
         )
-    journal.fingerprint, journal.logged_at_ms = fingerprint, train.provenance.get("logged_at_ms")
+    journal.fingerprint, journal.logged_at_ms = identity, train.provenance.get("logged_at_ms")
     while len(journal.trials) < n_trials:
         if journal.trials:
             settings = _propose(space, journal.trials, fixed.random_state)
@@ -135,10 +137,6 @@ def search(
 
 def with_settings(fixed: Params, settings: dict[str, int | float]) -> Params:
     return Params.checked(**fixed.model_dump() | settings)
-
-
-def _has_differing_labels(part: RankingDataset) -> bool:
-    return bool((part.labels != np.repeat(part.labels[part.offsets[:-1]], part.sizes)).any())
 
 
 def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) -> dict[str, int | float]:
@@ -164,11 +162,3 @@ def _validate(parts: Sequence[Fold], params: Params, n_jobs: int | None) -> floa
     length = max(map(len, curves))
     mean = np.mean([np.pad(curve, (0, length - len(curve)), "edge") for curve in curves], axis=0).tolist()
     return mean[best_n_trees(mean, params) - 1]
-
-
-def _fingerprint(parts: Sequence[Fold], settings: object) -> str:
-    digest = hashlib.sha256(repr((settings, parts[0][0].feature_names, parts[0][0].categorical)).encode())
-    for part in (part for fold in parts for part in fold):
-        for array in (part.features, part.labels, part.offsets, part.weights):
-            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:32]

@@ -94,6 +94,8 @@ def log_features(
     rows = keys.with_row_index().unique(keys.columns, keep="first", maintain_order=True)
     rows = rows.join(table, on=keys.columns, how="left", maintain_order="left")
     texts = {query.id: query.text for query in queries}
+    if adds_negatives:
+        provenance["only_positives"] = True
     dataset = RankingDataset.from_rows(
         found.features[rows["index"].to_numpy()],
         rows["grade"].fill_null(0).to_numpy(),

@@ -1,5 +1,6 @@
 """The table that every learner and metric reads."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -82,6 +83,10 @@ class RankingDataset:
         """Rows per query."""
         return np.diff(self.offsets)
 
+    def varies(self, values: np.ndarray) -> np.ndarray:
+        """Return, for each query, whether its rows' values differ."""
+        return np.maximum.reduceat(values, self.offsets[:-1]) > np.minimum.reduceat(values, self.offsets[:-1])
+
     def take(self, chosen: np.ndarray) -> "RankingDataset":
         """Return the queries where the boolean array `chosen` is true."""
         return replace(
@@ -94,3 +99,12 @@ class RankingDataset:
         per_row = ("features", "labels", "doc_ids", "first_stage_scores", "weights")
         taken = {name: values[rows] for name in per_row if (values := getattr(self, name)) is not None}
         return replace(self, offsets=np.r_[0, np.cumsum(sizes)].astype(np.int64), **taken)
+
+
+def fingerprint(parts: Sequence[RankingDataset], *settings: object) -> str:
+    """Return a hash of all that a learner reads."""
+    digest = hashlib.sha256(repr((settings, parts[0].feature_names, parts[0].categorical)).encode())
+    for part in parts:
+        for array in (part.features, part.labels, part.offsets, part.weights):
+            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:32]

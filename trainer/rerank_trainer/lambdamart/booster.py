@@ -9,7 +9,6 @@ from rerank_server.core.trees.forest import CATEGORICAL, LEAF, MISSING_RIGHT, NO
 from rerank_server.core.trees.ranks import aligned, aligned_empty
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain
-from rerank_trainer.evaluation.metrics import Metric
 from rerank_trainer.lambdamart.binning import bin_features
 from rerank_trainer.lambdamart.grower import Shared, Workspace
 from rerank_trainer.lambdamart.histograms import HISTOGRAM_SIZE, PACKED_SIZE, PREFETCH_ROWS
@@ -35,7 +34,7 @@ class Booster:
         train, names = parts[0], parts[0].feature_names
         offsets = np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)]))
         gains, weights = gain(np.concatenate([part.labels for part in parts])), _weights(parts)
-        self._target = make_lists(Metric.parse(params.objective), gains, offsets, weights)
+        self._target = make_lists(params.target, gains, offsets, weights)
         self._judge = make_lists(params.stopping_metric, gains, offsets) if len(parts) > 1 else self._target
         query_weights = (
             np.ones(len(offsets) - 1)

@@ -43,7 +43,7 @@ class LambdaMARTRanker(BaseEstimator):
         max_features: float | None = None,
         n_thresholds: int | None = None,
         max_bins: int | None = None,
-        objective: str = "ndcg",
+        objective: str | None = None,
         gain: GainRule | None = None,
         monotone: Mapping[str, int] | Sequence[int] | None = None,
         categorical_features: Sequence[str | int] | None = None,

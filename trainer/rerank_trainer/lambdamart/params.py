@@ -23,7 +23,7 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     max_features: float | None = Field(None, gt=0, le=1)
     n_thresholds: int | None = Field(None, ge=1)
     max_bins: int = Field(255, ge=3, le=255)
-    objective: str = "ndcg"
+    objective: str | None = None
     gain: Literal["exponential", "linear"] | dict[float, float] | None = None
     monotone: dict[str, Literal[-1, 0, 1]] | list[Literal[-1, 0, 1]] | None = None
     patience: int | None = Field(None, ge=1)
@@ -41,14 +41,18 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
 
     @field_validator("objective")
     @classmethod
-    def _has_lambdas(cls, objective: str) -> str:
-        if objective.lower().partition("@")[0] not in ("ndcg", "err", "map"):
+    def _has_lambdas(cls, objective: str | None) -> str | None:
+        if objective and objective.lower().partition("@")[0] not in ("ndcg", "err", "map"):
             raise ValueError("use ndcg, err or map, with or without a cutoff such as ndcg@10")
-        return str(Metric.parse(objective))
+        return objective and str(Metric.parse(objective))
+
+    @property
+    def target(self) -> Metric:
+        return Metric.parse(self.objective or "ndcg")
 
     @property
     def stopping_metric(self) -> Metric:
-        target = Metric.parse(self.objective)
+        target = self.target
         return target if target.k or target.name == "map" else Metric(target.name, 10)
 
     def resolved(self, n_rows: int, n_queries: int) -> "Params":
@@ -60,12 +64,13 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         freedom = float(max(largeness, shortness))
         defaults = {
             "learning_rate": learning_rate,
-            "max_leaves": int(np.clip(math.sqrt(n_rows) / 30, 12 + 19 * shortness, 128)),
+            "max_leaves": round(8 * max(8**largeness, 3.9**shortness)),
             "min_samples_leaf": int(np.clip(n_rows // 20, 1, 20)),
             "l2": round(40 / 400**freedom, 1),
             "subsample": round(0.5 + 0.2 * freedom, 2) if n_queries >= 20 else 1.0,
             "max_features": round(0.35 + 0.45 * freedom, 2),
-            "n_thresholds": round(4 * 8**freedom),
+            "n_thresholds": round(2 * 16**freedom),
+            "objective": "ndcg@10" if freedom < 0.5 else "ndcg",
             "patience": 200,
         }
         return self.model_copy(

@@ -25,8 +25,7 @@ def choose_validation(train: RankingDataset, gain: Gain, seed: int) -> np.ndarra
     Queries that share their best document stay together where they can. Apart, they would reward trees for
     learning that document by heart, and so call for too many.
     """
-    gains, starts = gain(train.labels), train.offsets[:-1]
-    varies = np.maximum.reduceat(gains, starts) > np.minimum.reduceat(gains, starts)
+    varies = train.varies(gain(train.labels))
     groupings = [train]
     if train.doc_ids is not None and "groups" not in train.provenance:
         groupings.insert(0, replace(train, provenance={"groups": groups_by_best_document(train)}))

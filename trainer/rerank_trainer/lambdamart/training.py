@@ -13,7 +13,7 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.model import Model
 from rerank_server.core.model_store import load_model, save_model
 from rerank_server.core.trees.forest import LEAF, Forest
-from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.dataset import RankingDataset, fingerprint
 from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.matching import columns_for, features_of
 from rerank_trainer.datasets.splits import keys_seen_in_training, pack_keys, query_keys
@@ -62,8 +62,9 @@ def train_lambdamart(
     params = (params or Params()).resolved(train.n_rows, train.n_queries)
     gain = choose_gain(np.concatenate([part.labels for part in parts]), params.gain)
     keys = [query_keys(part) for part in parts]
-    fingerprint = _fingerprint(parts)
-    run = _Run(gain, options, fingerprint)
+    keys += [query_keys(replace(part, queries=None)) for part in parts if part.queries is not None]
+    identity = fingerprint(parts)
+    run = _Run(gain, options, identity)
 
     history: list[float] = []
     if valid is None and params.n_estimators is None:
@@ -88,7 +89,7 @@ def train_lambdamart(
         "metrics": {"validation": {str(params.stopping_metric): history[forest.n_trees - 1]}}
         if history
         else {},
-        "data": {"fingerprint": fingerprint, "n_queries": train.n_queries, "n_rows": train.n_rows},
+        "data": {"fingerprint": identity, "n_queries": train.n_queries, "n_rows": train.n_rows},
         **{name: train.provenance[name] for name in _FACTS_FROM_DATA if name in train.provenance},
         "categorical": list(train.categorical),
         "history": history,
@@ -100,8 +101,8 @@ def train_lambdamart(
 
 
 class _Run:
-    def __init__(self, gain: Gain, options: RunOptions, fingerprint: str) -> None:
-        self._gain, self._options, self._fingerprint = gain, options, fingerprint
+    def __init__(self, gain: Gain, options: RunOptions, identity: str) -> None:
+        self._gain, self._options, self._identity = gain, options, identity
         self._checkpoints: list[Path] = []
 
     def boost(self, parts: Sequence[RankingDataset], params: Params) -> tuple[Forest, list[float]]:
@@ -161,7 +162,7 @@ class _Run:
             return None
         start = self._options.init_model.forest.nodes.tobytes() if self._options.init_model else b""
         self._checkpoints.append(
-            folder / hashlib.sha256(f"{self._fingerprint}{params!r}".encode() + start).hexdigest()[:16]
+            folder / hashlib.sha256(f"{self._identity}{params!r}".encode() + start).hexdigest()[:16]
         )
         return self._checkpoints[-1]
 
@@ -170,14 +171,6 @@ class _Run:
             shutil.rmtree(path, ignore_errors=True)
         if (folder := self._options.checkpoint) and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
-
-
-def _fingerprint(parts: Sequence[RankingDataset]) -> str:
-    digest = hashlib.sha256(repr((parts[0].feature_names, parts[0].categorical)).encode())
-    for part in parts:
-        for array in (part.features, part.labels, part.offsets, part.weights):
-            digest.update(b"" if array is None else np.ascontiguousarray(array).data)
-    return digest.hexdigest()[:32]
 
 
 def _joined(first: Forest, second: Forest) -> Forest:
