@@ -322,6 +322,24 @@ def test_features_equal_the_scores_of_standalone_queries(client, server, text):
     assert np.isfinite(matrix(request)[:, 0]).all() == bool(text)
 
 
+@pytest.mark.parametrize("text", ["alein", "alien alien shop", "xyzzy alient"])
+def test_remembered_fuzzy_words_score_as_fresh_ones_and_follow_the_index(client, text):
+    def fuzzy(words):
+        return {"multi_match": {"query": words, "fields": ["title^2", "plot"], "fuzziness": "AUTO"}}
+
+    index, features = f"plugin-fuzzy-{len(text)}", {"queries": as_queries({"fuzzy": fuzzy("{{query}}")})}
+    for n, title in enumerate(["alien ship", "aliens", "alein xyzzx"]):
+        client.index(index=index, id=n, body={"title": title, "plot": "an alien"}, refresh=True)
+        alone = {
+            hit["_id"]: hit["_score"] for hit in hits(client.search(index=index, body={"query": fuzzy(text)}))
+        }
+        for _ in range(2):
+            request = logged(client, features, index, {"query": text}, query={"match_all": {}})
+            assert matrix(request)[:, 0].tolist() == pytest.approx(
+                [alone[doc] for doc in request.ids], rel=1e-6
+            )
+
+
 def test_the_logged_request_is_the_served_one(client, server):
     request = logged(client)
     assert server.requests == []

@@ -24,6 +24,8 @@ public final class FeatureFetchPhase implements FetchSubPhase {
      */
     public static final String FIELD = "_grpc_rerank_features";
 
+    private final FuzzyExpansions fuzzyExpansions = new FuzzyExpansions();
+
     @Override
     public FetchSubPhaseProcessor getProcessor(FetchContext context) {
         FetchFieldsContext fields = context.fetchFieldsContext();
@@ -33,7 +35,7 @@ public final class FeatureFetchPhase implements FetchSubPhase {
                 : null;
     }
 
-    private static final class RowWriter implements FetchSubPhaseProcessor {
+    private final class RowWriter implements FetchSubPhaseProcessor {
         private final List<String> columns;
         private final QueryScorer[] scorers;
         private final Packer row = new Packer();
@@ -49,7 +51,8 @@ public final class FeatureFetchPhase implements FetchSubPhase {
                     Query query = context.getQueryShardContext()
                             .toQuery(plan.queries.get(step))
                             .query();
-                    scorers[step] = new QueryScorer(context.searcher(), query);
+                    scorers[step] =
+                            new QueryScorer(context.searcher(), fuzzyExpansions.expand(query, context.searcher()));
                 }
                 var mappings = context.mapperService();
                 source = new SourceReader(plan.fields, mappings::fieldType, mappings::sourcePath);
