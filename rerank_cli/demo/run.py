@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from rerank_trainer.cluster.pipeline import deploy, try_search
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
+from rerank_trainer.datasets.groups import groups_by_best_document
 from rerank_trainer.datasets.split_file import with_split
 from rerank_trainer.evaluation.conventions import OURS
 from rerank_trainer.evaluation.live import check_reranked, rank_live
@@ -51,6 +53,9 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         dataset, _ = log_with_progress(config, judgments)
         if collection.split:
             dataset = with_split(dataset, collection.split)
+        elif data:  # real queries come in variants, which would flatter the model from both sides of a split
+            groups = {"groups": groups_by_best_document(dataset)}
+            dataset = replace(dataset, provenance=dataset.provenance | groups)
         parts = divide(dataset, None, seed=0)
         if parts.test is None:
             raise RerankError(f"{collection.split or collection.judgments} leaves no query to test on.")

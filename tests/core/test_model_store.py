@@ -1,5 +1,6 @@
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -82,3 +83,15 @@ def test_saving_never_replaces_other_files(saved):
     with pytest.raises(RerankError, match="something other than a model"):
         save_model(model, folder.parent)
     assert folder.is_dir()
+
+
+def test_a_model_of_format_version_1_opens_whole():
+    """Its one tree gives 3 for the brand "acme"; else 2 for a price above 10 or missing, and 1 otherwise."""
+    model = load_model(Path(__file__).parents[1] / "stored" / "model-1")
+    rows = {"brand": ["acme", "other", "other", None], "price": [1, 10, 11, None]}
+    assert model.score(rows).tolist() == [3.5, 1.5, 2.5, 2.5]
+    assert model.features.to_json() == {
+        "brand": {"field": "brand", "categorical": True},
+        "price": {"field": "price"},
+    }
+    assert model.facts == {"opensearch_version": "3.5.0"}
