@@ -65,7 +65,14 @@ def main() -> None:
         log, out = Path(scratch) / "ubi.ndjson", Path(scratch) / "judgments.csv"
         write_log(log, args.events, args.hit_lists)
         megabytes = log.stat().st_size / 1e6
-        command = [Path(sys.executable).with_name("rerank"), "judgments", "from-clicks", log, "--out", out]
+        command: list[str | Path] = [
+            Path(sys.executable).with_name("rerank"),
+            "judgments",
+            "from-clicks",
+            log,
+            "--out",
+            out,
+        ]
         start = time.perf_counter()
         summary = json.loads(subprocess.check_output([*command, "--json"]))
         seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)

@@ -1,5 +1,6 @@
 import json
 import math
+from collections import defaultdict
 
 import numpy as np
 import polars as pl
@@ -7,6 +8,7 @@ import pytest
 
 from rerank_cli.app import app
 from rerank_server.core.errors import RerankError
+from rerank_trainer.clicks import impressions
 from rerank_trainer.clicks.position_bias import estimate_bias
 from rerank_trainer.judgments import read_judgments
 from tests.clicks.logs import event, json_lines, labels_of, search, shop_log
@@ -90,3 +92,22 @@ def test_the_log_is_not_overwritten(tmp_path):
     (path := tmp_path / "log.json").write_text(json_lines(shop_log(5)))
     with pytest.raises(RerankError, match="one of the files to read"):
         app(["judgments", "from-clicks", str(path), "--out", str(path)])
+
+
+def test_votes_equal_a_naive_count_over_many_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(impressions, "_PART_ROWS", 200)
+    random, log, seen = np.random.default_rng(0), [], defaultdict(list)
+    for n in range(400):
+        text, user, hits = f"q{random.integers(6)}", f"u{random.integers(9)}", random.choice(list("abcde"), 4)
+        log.append(search(n, text, hits.tolist(), client_id=user))
+        for doc in dict.fromkeys(hits.tolist()):
+            seen[text, doc, user].append(clicked := random.random() < 0.3)
+            log += [event("click", n, doc)] * clicked
+    expected = defaultdict(lambda: np.zeros(2))
+    for (text, doc, _), clicks in sorted(seen.items()):
+        expected[text, doc] += min(len(clicks), 5) * np.array([1, np.mean(clicks)])
+    table = labels_of(tmp_path, log, votes_per_user=5).table
+    assert table["query", "doc_id"].rows() == list(expected)
+    assert table["impressions", "clicks"].to_numpy() == pytest.approx(
+        np.array([*expected.values()]), abs=1e-4
+    )

@@ -156,3 +156,8 @@ def test_the_public_logs_are_read_whole(public_data):
 def test_an_event_without_an_action_is_not_taken_for_a_search(tmp_path):
     labels = labels_of(tmp_path, [*LOG, {"query_id": "s0", "event_attributes": {}}])
     assert [reason[:9] for reason in labels.dropped] == ["malformed"]
+
+
+def test_ids_in_a_hit_list_are_stripped_as_those_of_events_are(tmp_path):
+    labels = labels_of(tmp_path, [search("s", "lamp", ["a", " b ", "c"]), event("click", "s", " b ")])
+    assert shown(labels) == [("lamp", "a", 1, 0), ("lamp", "b", 1, 1), ("lamp", "c", 1, 0)]

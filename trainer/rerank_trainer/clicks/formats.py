@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rerank_trainer.clicks.log import MALFORMED, SEARCH, Record
+from rerank_trainer.clicks.log import MALFORMED, SEARCH, Record, hit_list
 
 Document = dict[str, Any]
 
@@ -58,7 +58,7 @@ def _ubi_query(query: Document) -> Record:
         get("user_query"),
         get("user_id") or get("client_id"),
         get("timestamp"),
-        hits=tuple(map(str, hits if isinstance(hits, list) else [hits])),
+        hits=hit_list(hits if isinstance(hits, list) else [hits]),
     )
 
 
@@ -73,7 +73,7 @@ def _metarank(event: Document) -> Record:
         return Record(
             get("type"), get("ranking"), None, user, get("timestamp"), doc=get("item"), dwell_s=dwell_s
         )
-    text, hits = fields.get("query"), tuple(str(item["id"]) for item in event["items"])
+    text, hits = fields.get("query"), hit_list(item["id"] for item in event["items"])
     return Record(
         SEARCH, event["id"], text or event["id"], user, get("timestamp"), hits=hits, nameless=not text
     )

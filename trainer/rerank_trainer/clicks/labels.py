@@ -1,15 +1,17 @@
 """From impressions to a grade, a weight and further labels for each query and document."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import polars as pl
 
 from rerank_server.core.errors import RerankError
-from rerank_trainer.clicks.impressions import impressions_of
+from rerank_trainer.clicks.impressions import count_impressions
 from rerank_trainer.clicks.ledger import Ledger
 from rerank_trainer.clicks.log import ClickLog
 from rerank_trainer.clicks.position_bias import PositionBias, estimate_bias
+from rerank_trainer.clicks.shown import COUNTS
 from rerank_trainer.datasets.gains import LARGEST_GRADE
 from rerank_trainer.judgments import Dropped
 
@@ -18,7 +20,6 @@ from rerank_trainer.judgments import Dropped
 STRAY_SHARE, SMOOTHING_CLICKS, HALF_WEIGHT_CLICKS = 0.5, 0.2, 2
 PRIOR_OBSERVATIONS = 2
 _DECIMALS = 4
-_COUNTS = ("impressions", "clicks", "carts", "purchases", "dwells", "log_dwell")
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ def label_clicks(
         bias_exponent: Take examination to be 1 / position ** this, and do not estimate it.
     """
     ledger = Ledger(log.records)
-    parts = impressions_of(log, ledger, actions or {}, max_delay_minutes)
-    cells = pl.concat(_count(part, votes_per_user) for part in parts)
+    pairs, cells = _gathered(count_impressions(log, ledger, actions or {}, max_delay_minutes, votes_per_user))
     if not cells["clicks"].sum():
         lost = "".join(f"\n  {n.count:,}: {reason} ({n.examples[0]})" for reason, n in ledger.dropped.items())
         raise RerankError(
@@ -69,14 +69,14 @@ def label_clicks(
             "impression events or the queries' hit lists. Name the queries and the events, and any action "
             f"of your own with --action NAME=click.{lost and ' Left out:'}{lost}"
         )
-    cells = cells.sort("query", "doc", "position").with_columns(pair=pl.struct("query", "doc").rle_id())
     bias = estimate_bias(cells) if bias_exponent is None else PositionBias.power_law(bias_exponent)
     cells = cells.with_columns(examination=bias(cells["position"].to_numpy()))
+    looks = np.bincount(cells["pair"], cells["impressions"] * cells["examination"])
     positions = cells.group_by(pl.col("position") + 1).agg(
         pl.col("impressions", "clicks").sum(), pl.col("examination").first()
     )
     return ClickLabels(
-        _judgments(cells),
+        _judgments(pairs.with_columns(looks=looks)),
         positions.sort("position"),
         bias.method,
         log.records.height,
@@ -85,31 +85,25 @@ def label_clicks(
     )
 
 
-def _count(impressions: pl.DataFrame, votes_per_user: int) -> pl.DataFrame:
-    """Sum by query, document and position. A user's repeats share one vote, so a flood is one click."""
-    vote, dwell_s = pl.col("vote"), pl.col("dwell_s")
-    voted = impressions.with_columns(vote=(votes_per_user / pl.len().over("query", "doc", "user")).clip(0, 1))
-    outcomes = (
-        pl.lit(1),
-        pl.col("click"),
-        pl.col("cart"),
-        pl.col("purchase"),
-        dwell_s.is_not_null(),
-        dwell_s.log1p(),
-    )
-    voted = voted.with_columns(
-        **{name: vote * outcome for name, outcome in zip(_COUNTS, outcomes, strict=True)}
-    )
-    # Rounded, so that the order of summing cannot tip a threshold.
-    sums = pl.col(_COUNTS).sum().round(9)
-    return voted.group_by("query", "doc", "position").agg(pl.col("nameless").any(), sums)
+def _gathered(parts: Iterable[pl.DataFrame]) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Return the sums by query and document, and each such `pair`'s impressions and clicks by position.
+
+    Both are sorted by text and position, so that the log's order cannot change even the rounding of a sum.
+    """
+    pair, all_pairs, all_cells, n_pairs = pl.col("pair"), [], [], 0
+    key = pl.col("query").to_physical().cast(pl.UInt64) * 2**32 + pl.col("doc").to_physical()
+    for part in parts:
+        cells = part.sort(key, "position").with_columns(pair=key.rle_id() + n_pairs)
+        sums = pl.col("query", "doc").first(), pl.col("nameless").any(), pl.col(COUNTS).sum()
+        all_pairs.append(cells.group_by(pair).agg(sums))
+        all_cells.append(cells.select(pair, "position", "impressions", "clicks"))
+        n_pairs += all_pairs[-1].height
+    pairs = pl.concat(all_pairs).sort("query", "doc")
+    cells = pl.concat(all_cells).with_columns(pl.lit(pairs["pair"].arg_sort()).gather(pair))
+    return pairs, cells.sort(pair.cast(pl.Int64) * 2**32 + pl.col("position"))
 
 
-def _judgments(cells: pl.DataFrame) -> pl.DataFrame:
-    looks = (pl.col("impressions") * pl.col("examination")).sum()
-    pairs = cells.group_by("pair", maintain_order=True).agg(
-        pl.col("query", "doc").first(), pl.col("nameless").any(), pl.col(_COUNTS).sum(), looks=looks
-    )
+def _judgments(pairs: pl.DataFrame) -> pl.DataFrame:
     clicks, query = pl.col("clicks"), pl.col("query").cast(pl.String)
     attraction = clicks.sum() / pl.col("looks").sum()
     expected = pl.col("looks") * attraction  # the clicks that an average document would get in these places

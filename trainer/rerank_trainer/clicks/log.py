@@ -1,6 +1,7 @@
 """The one shape in which every reader hands a behaviour log to the label maker."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ class Record(NamedTuple):
         action: SEARCH, MALFORMED or the event's own name.
         search: The id that joins a search and its events.
         nameless: The search has no text, and `query` is an id that stands in for it.
+        hits: Document ids, as `hit_list` joins them.
         ordinal: Counted from 0 or from 1.
         time: ISO 8601, or milliseconds since 1970.
     """
@@ -30,8 +32,13 @@ class Record(NamedTuple):
     doc: Any = None
     ordinal: Any = None
     dwell_s: Any = None
-    hits: tuple[str, ...] = ()
+    hits: str | None = None
     nameless: bool = False
+
+
+def hit_list(ids: Iterable[Any]) -> str | None:
+    """Join ids into one text, since building millions of small lists is many times slower."""
+    return "\0".join(map(str, ids)) or None
 
 
 @dataclass(frozen=True)
@@ -48,40 +55,48 @@ class ClickLog:
     @classmethod
     def of(cls, sources: Iterable[tuple[str, Iterable[tuple[str, Record]]]]) -> "ClickLog":
         """Gather each named source's records, which come with their places in it, such as "line 7"."""
-        frames = []
-        for name, records in sources:
-            places: list[str] = []
-            values: list[Any] = []  # flat, since the garbage collector would keep visiting a list of tuples
-            for place, record in records:
-                places.append(place)
-                values += record
-                if len(places) == _BATCH_RECORDS:
-                    frames.append(_frame(name, places, values))
-                    places, values = [], []
-            frames.append(_frame(name, places, values))
-        return cls(pl.concat(frames or [_frame("", [], [])]))
+        # Polars releases the GIL, so one batch becomes columns while the next is parsed.
+        with ThreadPoolExecutor(1) as pool:
+            frames = [pool.submit(_frame, _texts("", [], []))]
+            for name, records in sources:
+                for places, values in _batches(records):
+                    texts = _texts(name, places, values)
+                    frames[-1].result()  # or else batches could pile up
+                    frames.append(pool.submit(_frame, texts))
+        return cls(pl.concat(frame.result() for frame in frames))
 
 
-def _frame(source: str, places: list[str], values: list[Any]) -> pl.DataFrame:
+def _batches(records: Iterable[tuple[str, Record]]) -> Iterator[tuple[list[str], list[Any]]]:
+    places: list[str] = []
+    values: list[Any] = []  # flat, since the garbage collector would keep visiting a list of tuples
+    for place, record in records:
+        places.append(place)
+        values += record
+        if len(places) == _BATCH_RECORDS:
+            yield places, values
+            places, values = [], []
+    yield places, values
+
+
+def _texts(source: str, places: list[str], values: list[Any]) -> pl.LazyFrame:
     columns = {name: values[n :: len(Record._fields)] for n, name in enumerate(Record._fields)}
-    # Through one text a row, since building millions of small lists is many times slower.
-    hits = ["\0".join(ids) or None for ids in columns.pop("hits")]
     nameless = pl.Series("nameless", columns.pop("nameless"), pl.Boolean)
     texts = pl.DataFrame(pl.Series(name, cells, pl.String, strict=False) for name, cells in columns.items())
-    texts = texts.select(pl.all().str.strip_chars().replace("", None)).hstack(
-        [pl.Series("place", places, pl.String), pl.Series("hits", hits, pl.String), nameless]
-    )
-    query = pl.col("query").str.normalize("NFC").str.replace_all(r"\s+", " ")
-    user, time = pl.col("user"), pl.col("time")
+    stripped = texts.lazy().select(pl.all().str.strip_chars().replace("", None))
+    return stripped.with_columns(nameless, source=pl.lit(source), place=pl.Series(places, dtype=pl.String))
+
+
+def _frame(texts: pl.LazyFrame) -> pl.DataFrame:
+    query, search, user, time = map(pl.col, ("query", "search", "user", "time"))
+    texts = texts.with_columns(query.str.normalize("NFC").str.replace_all(r"\s{2,}|[^\S ]", " "))
     # UBI lets an event go without a query id. One user's events for one text then count as one search.
-    search = pl.coalesce("search", pl.concat_str(user, query, separator="\0"))
+    texts = texts.with_columns(pl.coalesce(search, pl.concat_str(user, query, separator="\0")))
     dates = (time.str.to_datetime(form, time_zone="UTC", strict=False) for form in ("%+", "%FT%T%.f"))
     dwell_s = pl.col("dwell_s").cast(pl.Float32, strict=False)
     return texts.select(
-        pl.lit(source, pl.Categorical).alias("source"),
         "place",
         "nameless",
-        pl.col("application", "doc").cast(pl.Categorical),
+        pl.col("source", "application", "doc").cast(pl.Categorical),
         action=pl.col("action").str.to_lowercase().cast(pl.Categorical),
         search=pl.when(search.is_not_null()).then(search.hash()),
         user=pl.when(user.is_not_null()).then(user.hash()),
@@ -89,5 +104,5 @@ def _frame(source: str, places: list[str], values: list[Any]) -> pl.DataFrame:
         time_ms=pl.coalesce(time.cast(pl.Int64, strict=False), *(date.dt.epoch("ms") for date in dates)),
         ordinal=pl.col("ordinal").cast(pl.Float64, strict=False).cast(pl.Int32, strict=False),
         dwell_s=pl.when(dwell_s.is_finite() & (dwell_s >= 0)).then(dwell_s),
-        hits=pl.col("hits").str.split("\0").cast(pl.List(pl.Categorical)),
-    )
+        hits=pl.col("hits").str.split("\0").list.eval(pl.element().str.strip_chars().cast(pl.Categorical)),
+    ).collect(engine="in-memory")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 from scipy.optimize import minimize
+from scipy.sparse import csr_array
 
 METHODS = {
     "moves": "estimated from documents that were shown at several positions for one query",
@@ -81,7 +82,10 @@ def _fit(cells: pl.DataFrame) -> np.ndarray:
     """
     positions, position = np.unique(cells["position"].to_numpy(), return_inverse=True)
     group = cells["pair"].rank("dense").to_numpy().astype(np.intp) - 1
-    shown, clicks = cells["impressions"].to_numpy(), cells["clicks"].to_numpy()
+    shown, clicks = (
+        csr_array((cells["impressions"].to_numpy(), (group, position))),
+        cells["clicks"].to_numpy(),
+    )
     group_clicks, position_clicks = np.bincount(group, clicks), np.bincount(position, clicks)
     spans = np.clip(np.log1p(positions)[:, None] - _KNOTS[:-1], 0, np.diff(_KNOTS))
     n_spans = spans.shape[1]
@@ -90,10 +94,10 @@ def _fit(cells: pl.DataFrame) -> np.ndarray:
 
     def loss(exponents: np.ndarray) -> tuple[float, np.ndarray]:
         log_examination, pull = -spans @ exponents, precision @ (exponents - 1)
-        looks = shown * np.exp(log_examination)[position]
-        group_looks = np.bincount(group, looks)
-        expected = np.bincount(position, looks * (group_clicks / group_looks)[group])
-        value = group_clicks @ np.log(group_looks) - position_clicks @ log_examination
+        examination = np.exp(log_examination)
+        group_looks = shown @ examination
+        expected = examination * ((group_clicks / group_looks) @ shown)
+        value = (group_clicks * np.log(group_looks)).sum() - position_clicks @ log_examination
         return value + (exponents - 1) @ pull / 2, spans.T @ (position_clicks - expected) + pull
 
     # Examination may rise a little, as at the foot of a page.
