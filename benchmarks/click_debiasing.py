@@ -1,12 +1,11 @@
 """Measure what training on `rerank judgments from-clicks` gains over training on raw clicks.
 
-    python -m benchmarks.click_debiasing --data DIR --features msrd.parquet [--on valid]
+    python -m benchmarks.click_debiasing --data DIR [--sets msrd ranklens] [--on valid]
 
 MSRD (Metarank, judged by Toloka workers): clicks are simulated over the training and validation queries. Each
 model trains on the first and stops on the second, with its own kind of label, so the click models never see a
 judgment. Raw clicks are each document's click rate. All are scored against the test queries' judgments. The
-method's constants were chosen with `--on valid` in the first setting only. The feature file is what
-`rerank features --split` writes for MSRD.
+method's constants were chosen with `--on valid`, in the main and the sparse setting.
 
 ranklens (Metarank, real clicks by Toloka workers): see benchmarks/click_ranklens.py.
 """
@@ -21,6 +20,7 @@ import polars as pl
 
 from benchmarks.click_ranklens import report_ranklens
 from benchmarks.click_simulation import Setting, from_clicks, write_log
+from benchmarks.public_data import msrd_features
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.feature_files import read_feature_file
 from rerank_trainer.datasets.gains import choose_gain
@@ -29,6 +29,7 @@ from rerank_trainer.holdout import divide
 from rerank_trainer.lambdamart.params import Params
 from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
 
+SETS = ("msrd", "ranklens")
 SETTINGS = {
     "main": Setting(),
     "fixed-order": Setting(drift=0),
@@ -82,18 +83,17 @@ def report_msrd(dataset: RankingDataset, on: str, settings: list[str], seed: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--data", type=Path, help="the folder of public data sets, for ranklens")
-    parser.add_argument("--features", type=Path, help="MSRD's feature file")
+    parser.add_argument("--data", type=Path, required=True, help="the folder of public data sets")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=SETS)
     parser.add_argument("--on", choices=("valid", "test"), default="test")
     parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    if not args.data and not args.features:
-        parser.error("give --data, --features or both")
     with tempfile.TemporaryDirectory() as scratch:
-        if args.features:
-            report_msrd(read_feature_file(args.features), args.on, args.settings, args.seed, Path(scratch))
-        if args.data:
+        if "msrd" in args.sets:
+            dataset = read_feature_file(msrd_features(args.data))
+            report_msrd(dataset, args.on, args.settings, args.seed, Path(scratch))
+        if "ranklens" in args.sets:
             report_ranklens(args.data / "ranklens" / "events.jsonl.gz", args.on, Path(scratch))
 
 

@@ -2,10 +2,14 @@
 
 Users are split 60/20/20 by a hash of their id. Only the training and validation users' events go through
 `rerank judgments from-clicks`. There is no query text, so each list is its own query. The features are the
-film's fields, its click rate among training users, and the same rate averaged over its genres, tags, actors
-and director. A training row's rates come from the other four fifths of the training users. Nothing is known
-of the user, nor of the position. NDCG@10 is measured against the held-out users' raw clicks, which favour
-the shown order. Popularity is taken in two ways: the film's `popularity` field, and its click rate.
+film's fields, its click rate among training users, the same rate averaged over its genres, tags, actors and
+director, and its likeness to what the same user clicked in earlier lists. A training row's rates and
+co-clicks come from the other four fifths of the training users. The position is no feature. NDCG@10 is
+measured against the held-out users' raw clicks, which favour the shown order. Popularity is taken in two
+ways: the film's `popularity` field, and its click rate.
+
+The timestamps are not real times, so "earlier" may be wrong. The same model is therefore also scored with
+each user's lists in reverse. In neither order do a list's own clicks reach its features.
 """
 
 import gzip
@@ -17,6 +21,7 @@ import numpy as np
 import polars as pl
 
 from benchmarks.click_simulation import from_clicks
+from benchmarks.click_taste import GROUPS, click_likenesses, content_likenesses, with_taste
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import choose_gain
 from rerank_trainer.evaluation.metrics import Metric, per_query
@@ -24,8 +29,7 @@ from rerank_trainer.evaluation.offline import rank_rows
 from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
 
 NUMBERS = ("popularity", "vote_avg", "vote_cnt", "budget", "runtime", "release_date")
-GROUPS = ("doc_id", "genres", "tags", "actors", "director")
-FEATURES = (*NUMBERS, *(f"rate_{group}" for group in GROUPS))
+FEATURES = pl.col(*NUMBERS, "^(rate|taste)_.*$")
 N_FOLDS, PRIOR_IMPRESSIONS = 5, 20
 PARTS = ("train", "train", "train", "valid", "test")
 
@@ -45,6 +49,8 @@ def shown_rows(events: list[dict]) -> pl.DataFrame:
     rows = [
         (
             e["id"],
+            e["user"],
+            int(e["timestamp"]),
             item["id"],
             at,
             (e["id"], item["id"]) in clicked,
@@ -55,15 +61,16 @@ def shown_rows(events: list[dict]) -> pl.DataFrame:
         if e["event"] == "ranking"
         for at, item in enumerate(e["items"])
     ]
-    shown = pl.DataFrame(rows, ["query_id", "doc_id", "position", "click", "part", "fold"], orient="row")
+    names = ["query_id", "user", "turn", "doc_id", "position", "click", "part", "fold"]
+    shown = pl.DataFrame(rows, names, orient="row").with_columns(film=pl.col("doc_id").rank("dense") - 1)
     return shown.join(fields, on="doc_id", how="left", maintain_order="left")
 
 
 def with_rates(rows: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
     """Add the smoothed click rates in `known` of each row's film, genres, tags, actors and director."""
-    click, mean = pl.col("click"), known["click"].mean()
+    click, mean = pl.col("click"), known["click"].to_numpy().mean()
     rate = (click.sum() + PRIOR_IMPRESSIONS * mean) / (pl.len() + PRIOR_IMPRESSIONS)
-    for group in GROUPS:
+    for group in ("doc_id", *GROUPS):
         values = rows.unique("doc_id").select("doc_id", value=pl.concat_list(group)).explode("value")
         seen = known.select(click, value=pl.concat_list(group)).explode("value")
         rates = values.join(seen.group_by("value").agg(rate), on="value").group_by("doc_id").agg(click.mean())
@@ -75,9 +82,13 @@ def with_rates(rows: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
 
 def dataset_of(rows: pl.DataFrame, label: str) -> RankingDataset:
     weights = rows["weight"].to_numpy() if label == "grade" else None
-    features = rows.select(pl.col(FEATURES).cast(pl.Float32)).to_numpy()
+    features = rows.select(FEATURES.cast(pl.Float32))
     return RankingDataset.from_rows(
-        features, rows[label].to_numpy(), rows["query_id"].to_numpy(), FEATURES, weights=weights
+        features.to_numpy(),
+        rows[label].to_numpy(),
+        rows["query_id"].to_numpy(),
+        features.columns,
+        weights=weights,
     )
 
 
@@ -89,14 +100,20 @@ def report_ranklens(path: Path, on: str, scratch: Path) -> None:
     labels, bias = from_clicks(log)
     rows = shown_rows(events).join(labels, on=["query_id", "doc_id"], how="left", maintain_order="left")
     train, valid, held = (rows.filter(part=part) for part in ("train", "valid", on))
-    folds = [with_rates(train.filter(fold=n), train.filter(pl.col("fold") != n)) for n in range(N_FOLDS)]
-    parts = (dataset_of(part, "grade") for part in (pl.concat(folds), with_rates(valid, train)))
-    model = train_lambdamart(*parts, options=RunOptions(n_jobs=1))
+    content = content_likenesses(rows)
 
-    held = with_rates(held, train)
+    def featured(part: pl.DataFrame, known: pl.DataFrame) -> pl.DataFrame:
+        return with_taste(with_rates(part, known), content | click_likenesses(known, rows["film"].n_unique()))
+
+    folds = [featured(train.filter(fold=n), train.filter(pl.col("fold") != n)) for n in range(N_FOLDS)]
+    fitted, stopping = (dataset_of(part, "grade") for part in (pl.concat(folds), featured(valid, train)))
+    model = train_lambdamart(fitted, stopping, options=RunOptions(n_jobs=1))
+
+    held, backwards = featured(held, train), featured(held.with_columns(-pl.col("turn")), train)
     judged = dataset_of(held, "click")
     scores = {
         "model": model.score(judged.features),
+        "model, lists reversed": model.score(dataset_of(backwards, "click").features),
         "shown order": -held["position"].to_numpy(),
         "popularity field": held["popularity"].fill_null(0).to_numpy(),
         "training click rate": held["rate_doc_id"].to_numpy(),
@@ -112,8 +129,8 @@ def report_ranklens(path: Path, on: str, scratch: Path) -> None:
         f"bias from {bias['method']}, {bias['positions'][9]['examination']:.3f} at position 10"
     )
     for name in scores:
-        lead = lists["model"] - lists[name]
+        lead = (lists["model"] - lists[name]).to_numpy()
         by_user = lists.with_columns(off=lead - lead.mean()).group_by("user").agg(pl.col("off").sum())
         error = np.linalg.norm(by_user["off"]) / lists.height
         behind = f"  behind by {lead.mean():.4f} ± {1.96 * error:.4f} (95%, by user)"
-        print(f"{name:20} {lists[name].mean():.4f}{'' if name == 'model' else behind}")
+        print(f"{name:22} {lists[name].to_numpy().mean():.4f}{'' if name == 'model' else behind}")

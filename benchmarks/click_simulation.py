@@ -74,6 +74,13 @@ def write_log(dataset: RankingDataset, setting: Setting, path: Path, seed: int) 
 def from_clicks(log: Path) -> tuple[pl.DataFrame, dict[str, Any]]:
     """Run the command on a log, and return its judgments and the bias that it reports."""
     out = log.with_suffix(".parquet")
-    command = [Path(sys.executable).with_name("rerank"), "judgments", "from-clicks", log, "--out", out]
+    command: list[str | Path] = [
+        Path(sys.executable).with_name("rerank"),
+        "judgments",
+        "from-clicks",
+        log,
+        "--out",
+        out,
+    ]
     bias = json.loads(subprocess.check_output([*command, "--json"]))["bias"]
     return pl.read_parquet(out), bias
