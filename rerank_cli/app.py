@@ -1,5 +1,6 @@
 """The verbs of `rerank`. Each imports its heavy libraries only when it runs, so that `--help` is quick."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -34,6 +35,9 @@ def main() -> None:
         app()
     except RerankError as error:
         note(f"Error: {error}")
+        sys.exit(1)
+    except BrokenPipeError:  # the reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -16,6 +16,8 @@ from rerank_server.core.request import FieldValues, Ranking, RankRequest
 
 DEFAULT_ARM = "default"
 
+ModelOrPath = Model | str | os.PathLike[str]
+
 
 class Reranker:
     """Safe to share between threads.
@@ -24,10 +26,12 @@ class Reranker:
         models: A model, its path, or several models by name. The first answers requests that name none.
     """
 
-    def __init__(self, models: Model | str | os.PathLike[str] | Mapping[str, Model]) -> None:
-        if isinstance(models, str | os.PathLike):
-            models = {Path(models).resolve().name: load_model(models)}
-        self.models = {"model": models} if isinstance(models, Model) else dict(models)
+    def __init__(self, models: ModelOrPath | Mapping[str, ModelOrPath]) -> None:
+        if not isinstance(models, Mapping):
+            models = {"model" if isinstance(models, Model) else Path(models).resolve().name: models}
+        self.models = {
+            name: each if isinstance(each, Model) else load_model(each) for name, each in models.items()
+        }
         self._default = next(iter(self.models), FIRST_STAGE)
 
     @classmethod
@@ -46,7 +50,7 @@ class Reranker:
     def rank(self, request: RankRequest) -> Ranking:
         name, explanation = request.model or self._default, None
         if model := self.models.get(name):
-            features = model.features.compute(request)
+            features = model.features.compute(request, categorical=model.categorical)
             scores = model.score(features)
             explanation = model.explain(features) if request.explain else None
         elif name == FIRST_STAGE:
@@ -63,6 +67,7 @@ class Reranker:
             query_id=request.query_id or os.urandom(16).hex(),
             arm=DEFAULT_ARM,
             model=name,
+            model_version=model.version if model else "",
             explanation=explanation,
         )
 

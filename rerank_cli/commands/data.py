@@ -32,6 +32,7 @@ class DataOptions:
         data: A feature file: Parquet, LETOR or a table.
         split: A table of queries, with any of the columns split (train, valid or test), group and type.
         split_by: Hold out queries, whole groups (of --split, or else by best document) or the latest queries.
+        negatives: Give unjudged top hits grade 0; by default only for lists of positives.
     """
 
     config: ConfigPath = DEFAULT_CONFIG
@@ -39,6 +40,7 @@ class DataOptions:
     data: Path | None = None
     split: Path | None = None
     split_by: Literal["query", "group", "time"] | None = None
+    negatives: bool | None = None
     reading: JudgmentOptions = DEFAULT_OPTIONS
 
     def load_config(self) -> "Config":
@@ -59,7 +61,7 @@ class DataOptions:
             dataset = self.read_features(self.data)
         else:
             judgments = self.reading.read(self.judgments or (), self.config)
-            dataset, account = log_with_progress(self.load_config(), judgments, now_ms)
+            dataset, account = log_with_progress(self.load_config(), judgments, now_ms, self.negatives)
         dataset = self._with_query_facts(dataset, type_column)
         return dataset, {"n_queries": dataset.n_queries, "n_rows": dataset.n_rows, **account}
 
@@ -71,7 +73,7 @@ class DataOptions:
         if self.split:
             from rerank_trainer.datasets.split_file import with_split
 
-            dataset = with_split(dataset, self.split, None if types else type_column)
+            dataset = with_split(dataset, self.split, None if types else type_column, note)
         elif type_column and not types:
             raise RerankError(
                 f'--by is "{type_column}", but the judgments have no column context.{key}. '
@@ -106,7 +108,7 @@ DEFAULT_DATA = DataOptions()
 
 
 def log_with_progress(
-    config: "Config", judgments: "Judgments", now_ms: int | None = None
+    config: "Config", judgments: "Judgments", now_ms: int | None = None, negatives: bool | None = None
 ) -> "tuple[RankingDataset, dict[str, Any]]":
     import numpy as np
 
@@ -115,14 +117,21 @@ def log_with_progress(
     with progress_bar(
         "Logging features", judgments.table.drop_nulls("query")["query_id"].n_unique()
     ) as advance:
-        log = log_features(config, judgments, advance, now_ms=now_ms)
+        log = log_features(config, judgments, advance, now_ms=now_ms, negatives=negatives)
     dataset = log.dataset
     note(f"Used {log.n_used:,} of {log.n_read:,} judgments, for {dataset.n_queries:,} queries.")
     note_dropped(log.dropped)
+    if log.n_resumed:
+        note(f"{log.n_resumed:,} queries were logged by an interrupted run within the last day.")
     if log.n_added_negatives:
-        note(f"The judgments are all positive, so {log.n_added_negatives:,} unjudged top hits got grade 0.")
+        note(f"{log.n_added_negatives:,} unjudged top hits got grade 0, as negatives.")
+    elif negatives is None and dataset.labels.min() > 0:
+        note(f"The lowest grade is {dataset.labels.min():g}. If that still means relevant, add --negatives.")
     if empty := np.array(dataset.feature_names)[np.isnan(dataset.features).all(axis=0)].tolist():
-        note(f"Missing in every row, so of no use: {', '.join(empty)}.")
+        note(
+            f"Missing in every row, so of no use: {', '.join(empty)}. A nested field needs a `nested` query, "
+            "a field must be in _source, and a context key needs a context.KEY column in the judgments."
+        )
     dropped = {reason: vars(rows) for reason, rows in log.dropped.items()}
     return dataset, {
         "n_read": log.n_read,

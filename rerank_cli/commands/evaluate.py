@@ -80,7 +80,15 @@ def evaluate(
         with progress_bar("Searching", (1 + len(models)) * dataset.n_queries) as advance:
             rankings = {
                 name: rank_live(
-                    cluster, config, dataset, name, scale, rules, judged_only=judged_only, progress=advance
+                    cluster,
+                    config,
+                    dataset,
+                    name,
+                    scale,
+                    rules,
+                    model=models.get(name),
+                    judged_only=judged_only,
+                    progress=advance,
                 )
                 for name in (FIRST_STAGE, *models)
             }

@@ -1,7 +1,6 @@
 """`rerank model`: inspect, import and export."""
 
 import json
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -184,23 +183,19 @@ def _explain(model: "Model", path: Path, query_id: str | None) -> dict[str, Any]
 
     from rerank_server.core.importers.adapting import used_features
     from rerank_trainer.datasets.feature_files import read_feature_file
+    from rerank_trainer.datasets.matching import columns_for
 
     dataset = read_feature_file(path)
     ids = [str(each) for each in dataset.query_ids]
     if query_id is not None and query_id not in ids:
         raise RerankError(f'{path} has no query "{query_id}". {suggest(query_id, ids)}')
     query = 0 if query_id is None else ids.index(query_id)
-    start, stop = dataset.offsets[query : query + 2]
-    columns = dict(zip(dataset.feature_names, dataset.features[start:stop].T, strict=True))
-    for name in model.feature_names:
-        # A sparse file leaves out its zeros, but "f0" would mean that the two count differently.
-        if name not in columns and dataset.provenance.get("sparse") and re.fullmatch(r"f[1-9]\d*", name):
-            columns[name] = np.zeros(stop - start, np.float32)
-        elif name not in columns:
-            raise FeatureMismatchError(
-                f'{path} has no feature "{name}". {suggest(name, dataset.feature_names)} '
-                "`rerank model import --features` renames a model's features."
-            )
+    start = dataset.offsets[query]
+    try:
+        columns = columns_for(dataset.take(np.arange(len(ids)) == query), model)
+    except FeatureMismatchError as error:
+        advice = "`rerank model import --features` renames a model's features."
+        raise FeatureMismatchError(f"{path}: {error} {advice}") from None
     scores, explanation, used = model.score(columns), model.explain(columns), set(used_features(model))
     hits = [
         {

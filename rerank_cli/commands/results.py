@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from rerank_cli.commands.data import DataOptions
 from rerank_cli.output import note, print_table, say
 from rerank_server.core.errors import RerankError
+from rerank_server.core.files import check_writable
 
 if TYPE_CHECKING:
     from rerank_server.core.model import Model
@@ -74,6 +75,8 @@ def print_comparison(comparison: "Comparison", kind: str) -> None:
 
 
 def check_report_path(path: Path | None, *model_folders: Path) -> None:
+    if path:
+        check_writable(path)
     if path and (path.is_dir() or path.suffix.lower() not in (".html", ".htm")):
         raise RerankError(f"--report is {path}; expected a file name that ends in .html.")
     if path and any(path.resolve().is_relative_to(folder.resolve()) for folder in model_folders):

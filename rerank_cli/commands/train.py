@@ -105,6 +105,9 @@ class TrainingOptions:
     def divide(
         self, source: DataOptions, dataset: "RankingDataset", share: float | None, seed: int
     ) -> "Parts":
+        import numpy as np
+
+        from rerank_trainer.datasets.splits import query_keys
         from rerank_trainer.holdout import divide
 
         for name in set(self.categorical or ()) - set(dataset.feature_names):
@@ -115,7 +118,20 @@ class TrainingOptions:
         parts = divide(replace(dataset, categorical=categorical), share, seed)
         if n_repeats := dataset.n_queries - sum(part.n_queries for part in parts if part):
             note(f"Left out {n_repeats:,} held-out queries that repeat a query to be trained on.")
-        return parts._replace(valid=source.read_features(self.valid)) if self.valid else parts
+        if self.valid:
+            valid = source.read_features(self.valid)
+            if (repeats := np.isin(query_keys(valid), query_keys(parts.train))).all():
+                raise RerankError(
+                    f"{self.valid} holds only queries to be trained on. Validate on other ones."
+                )
+            if repeats.any():
+                note(f"Left out {repeats.sum():,} queries of {self.valid} that are trained on.")
+            parts = parts._replace(valid=valid.take(~repeats))
+        sizes = (f"{part.n_queries:,} {name}" for name, part in parts._asdict().items() if part)
+        note(f"Queries: {', '.join(sizes)}.")
+        if n_tied := (~parts.train.varies(parts.train.labels)).sum():
+            note(f"{n_tied:,} of the training queries have one grade only, and teach nothing.")
+        return parts
 
 
 DEFAULT_TRAINING = TrainingOptions()
@@ -153,7 +169,7 @@ def train(
     measured = {"cross_validation": folded.to_json()} if folded else None
     model = train_and_save(parts, params, out, measured, **run)
     if options.report:
-        held_out = rank_test(parts.test, model) or folded
+        held_out = rank_test(parts, model) or folded
         kind = "cross-validated" if held_out is folded else "held-out"
         save_report(options.report, source, {str(out): model}, held_out and held_out.compare(), kind)
 
@@ -213,7 +229,9 @@ def train_and_save(
             note(f"Interrupted. The same command resumes from {checkpoint}.")
         raise
     model.facts["metrics"] |= metrics or {}
-    if held_out := rank_test(parts.test, model):
+    if held_out := rank_test(parts, model):
         model.facts["metrics"]["test"] = held_out.to_json()
+    elif parts.test:
+        note("No test query is left to measure: the validation file or the first model had them all.")
     save_model(model, out)
     return model

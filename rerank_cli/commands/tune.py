@@ -22,7 +22,7 @@ def tune(
     source: DataOptions = DEFAULT_DATA,
     options: TrainingOptions = DEFAULT_TRAINING,
     trials: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 40,
-    test_share: float = 0.2,
+    test_share: float | None = None,
     folds: int | None = None,
     settings: Settings = DEFAULT_SETTINGS,
     json: JsonFlag = False,
@@ -33,16 +33,19 @@ def tune(
 
     Args:
         trials: How many settings to try in all, the defaults first.
-        test_share: Share of the queries that the search never sees, and on which its result is measured.
+        test_share: Share of the queries that the search never sees, to measure its result on; 0.2 by default.
         folds: Cross-validate each trial in this many folds; by default 5 where queries are few.
     """
     from rerank_trainer.evaluation.held_out import rank_test
+    from rerank_trainer.holdout import DEFAULT_TEST_SHARE, given_parts
     from rerank_trainer.reports.wording import as_flags, scope
     from rerank_trainer.tuning import Journal, search, validation_folds, with_settings
 
     out, fixed = options.folder(source), settings.params()
     journal = Journal.read(path := beside(out, ".trials.json"))
     dataset, account = source.load(now_ms=journal.logged_at_ms)
+    if test_share is None and given_parts(dataset) is None:
+        test_share = DEFAULT_TEST_SHARE
     parts = options.divide(source, dataset, test_share, fixed.random_state)
     validation = validation_folds(parts.train, parts.valid, folds, fixed.random_state)
     try:
@@ -58,7 +61,7 @@ def tune(
     model = train_and_save(
         parts, with_settings(fixed, best.settings), out, {"tuning": found}, n_jobs=options.n_jobs
     )
-    comparison = held_out.compare() if (held_out := rank_test(parts.test, model)) else None
+    comparison = held_out.compare() if (held_out := rank_test(parts, model)) else None
     if options.report:
         save_report(options.report, source, {str(out): model}, comparison, "held-out", journal)
 

@@ -1,33 +1,30 @@
 """Builds a request from Python documents, for callers without the plugin."""
 
-import datetime
-import json
 import numbers
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.request import FieldKind, FieldValues, RankRequest
-from rerank_server.core.tables import as_matrix, column_names
+from rerank_server.core.request import READY_MADE, FieldKind, FieldValues, RankRequest
+from rerank_server.core.tables import (
+    N_CODES,
+    as_matrix,
+    as_text,
+    column_names,
+    has_categorical_type,
+    is_missing,
+)
 
 MAX_DEPTH = 32
 
 
-def as_text(value: Any) -> str:
-    """Spell a scalar as JSON would, without the quotes."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    return json.dumps(value) if isinstance(value, bool) else str(value)
-
-
 def build_request(
     query: str,
-    documents: Sequence[Mapping[str, Any]] | None = None,
+    documents: Iterable[Mapping[str, Any]] | None = None,
     *,
     features: Any = None,
     context: Mapping[str, Any] | None = None,
@@ -49,31 +46,62 @@ def build_request(
         model: A model's name; the first one by default.
         explain: Whether to return each feature's value and contribution.
     """
-    matrix = np.empty((len(documents or ()), 0)) if features is None else as_matrix(features)
-    documents = [{}] * len(matrix) if documents is None else documents
-    if len(documents) != len(matrix):
-        raise RerankError(f"There are {len(documents)} documents but {len(matrix)} rows of features.")
-    if not all(isinstance(document, Mapping) for document in documents):
+    if hasattr(documents, "columns"):
+        raise RerankError("`documents` is a data frame. Pass its rows as dicts, or pass it as `features`.")
+    documents = None if documents is None else list(documents)
+    if not all(isinstance(document, Mapping) for document in documents or ()):
         raise RerankError('Each document must be a dict, such as {"id": "p1", "score": 7.2, "price": 19}.')
+    columns, matrix, texts = _ready_made(features, len(documents or ()))
+    documents = [{}] * len(matrix) if documents is None else documents
+    if {len(matrix), *map(len, texts.values())} != {len(documents)}:
+        raise RerankError(f"The features need one row for each of the {len(documents)} documents.")
     scores = None
     if any("score" in document for document in documents):
-        scores = as_matrix({"score": [document.get("score") for document in documents]}, categorical=())[:, 0]
+        scores = as_matrix({"score": [document.get("score") for document in documents]})[:, 0]
+    whole = [
+        {**document, **{path: values[at] for path, values in texts.items()}}
+        for at, document in enumerate(documents)
+    ]
     with np.errstate(over="ignore"):
         return RankRequest(
-            query=query,
+            query=as_text(query),
             ids=[as_text(document.get("id", position)) for position, document in enumerate(documents)],
-            time_ms=time.time_ns() // 10**6 if time_ms is None else time_ms,
+            time_ms=time.time_ns() // 10**6 if time_ms is None else int(time_ms),
             matrix=matrix.astype(np.float32, copy=False),
-            columns=column_names(features) or (),
-            fields=_fields(documents),
+            columns=columns,
+            fields=_fields(whole),
             whole_documents=True,
             first_stage_scores=None if scores is None else scores.astype(np.float32),
-            context={key: as_text(value) for key, value in (context or {}).items() if value is not None},
-            user_id=as_text(user_id),
-            query_id=query_id,
-            model=model,
+            context={
+                as_text(key): as_text(value)
+                for key, value in (context or {}).items()
+                if not is_missing(value)
+            },
+            user_id="" if user_id is None else as_text(user_id),
+            query_id="" if query_id is None else as_text(query_id),
+            model=model or "",
             explain=explain,
         )
+
+
+def _ready_made(features: Any, n_documents: int) -> tuple[tuple[str, ...], np.ndarray, dict[str, list[Any]]]:
+    """Return the columns of numbers, their matrix, and the other columns by their paths as fields.
+
+    Only the model knows whether text stands for a category or a number, so it travels as it is.
+    """
+    if (names := column_names(features)) is None:
+        return (), np.empty((n_documents, 0)) if features is None else as_matrix(features), {}
+    texts = {READY_MADE + name: list(features[name]) for name in names if not _fits_float32(features[name])}
+    if columns := tuple(name for name in names if READY_MADE + name not in texts):
+        return columns, as_matrix(features, columns), texts
+    return (), np.empty((len(features[names[0]]), 0)), texts
+
+
+def _fits_float32(column: Any) -> bool:
+    values = np.asarray(column)
+    if values.dtype.kind in "iu":  # large or negative ids may be categories
+        return bool(((values >= 0) & (values < N_CODES)).all())
+    return values.dtype.kind in "fb" and not has_categorical_type(column)
 
 
 def _fields(documents: Sequence[Mapping[str, Any]]) -> dict[tuple[str, FieldKind], FieldValues]:
@@ -82,7 +110,7 @@ def _fields(documents: Sequence[Mapping[str, Any]]) -> dict[tuple[str, FieldKind
     for position, document in enumerate(documents):
         for path, value in _leaves(document, "", 0):
             found = values[path]
-            if value is not None and value == value:
+            if not is_missing(value):
                 owners[path].append(position)
                 found.append(value)
     fields: dict[tuple[str, FieldKind], FieldValues] = {}

@@ -1,5 +1,6 @@
 """Write a file or folder whole or not at all."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,3 +31,12 @@ def replacing(target: Path) -> Iterator[Path]:
                     previous.rename(target)
     except OSError as error:
         raise RerankError(f"{target}: cannot write: {error.strerror or error}.") from error
+
+
+def check_writable(target: Path) -> None:
+    """Refuse a place that `replacing` could not write, before the work for it is spent."""
+    folder = next(parent for parent in target.resolve().parents if parent.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise RerankError(
+            f"{target}: cannot write here, since {folder} is no writable folder. Choose another path."
+        )

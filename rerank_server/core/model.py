@@ -1,6 +1,8 @@
 """A ranking model: trees, the features that they read, and facts about their training."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,13 +35,22 @@ class Model:
         self._scorer = ForestScorer(forest)
         split_by_category = np.unique(forest.nodes["feature"][forest.nodes["flags"] & CATEGORICAL > 0])
         # An imported model may split on bare codes, which the hash of a text would never match.
-        self._categorical = set(
+        self.categorical = set(
             self.facts.get("categorical", [self.feature_names[i] for i in split_by_category if i >= 0])
         )
 
     @property
     def feature_names(self) -> tuple[str, ...]:
         return self.features.names
+
+    @cached_property
+    def version(self) -> str:
+        """A short hash of all that decides a score."""
+        forest = self.forest
+        digest = hashlib.sha256(repr((self.feature_names, forest.base, forest.rounds_to_float32)).encode())
+        for array in (forest.nodes, forest.offsets, forest.categories):
+            digest.update(array.tobytes())
+        return digest.hexdigest()[:12]
 
     def score(self, X: Any) -> np.ndarray:
         """Return a float32 score per row. Higher is better, and NaN is a missing value.
@@ -63,7 +74,7 @@ class Model:
 
     def _matrix(self, X: Any) -> np.ndarray:
         if not (type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f"):
-            X = as_matrix(X, self.feature_names, self._categorical)
+            X = as_matrix(X, self.feature_names, self.categorical)
         # RankLib files and dumps do not say how many features follow the last one used.
         return X[:, : self.forest.n_features] if self.facts.get("open_ended") else X
 

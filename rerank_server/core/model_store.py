@@ -13,7 +13,7 @@ from pydantic import BaseModel, TypeAdapter
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.features.feature_set import FeatureSet
-from rerank_server.core.files import replacing
+from rerank_server.core.files import check_writable, replacing
 from rerank_server.core.importers.detect import import_model
 from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import Forest
@@ -41,6 +41,7 @@ class _Manifest(BaseModel, extra="forbid", defer_build=True):
 
 def check_replaceable(folder: Path) -> None:
     """Refuse a place where saving a model would destroy anything but an older model."""
+    check_writable(folder)
     if folder.is_file() or (
         folder.is_dir() and {path.name for path in folder.iterdir()} - {MANIFEST, ARRAYS, ".DS_Store"}
     ):

@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 FieldKind = Literal["number", "date", "text"]
+# A field whose path is this and a feature's name holds that feature's values.
+READY_MADE = "@@"
 
 
 class FieldValues(NamedTuple):
@@ -55,6 +57,7 @@ class Ranking:
     query_id: str
     arm: str
     model: str
+    model_version: str
     explanation: Explanation | None = None
 
     @property

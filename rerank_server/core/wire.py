@@ -95,6 +95,7 @@ def encode_ranking(ranking: Ranking) -> pb.RerankResponse:
         query_id=ranking.query_id,
         arm=ranking.arm,
         model=ranking.model,
+        model_version=ranking.model_version,
     )
     if explanation := ranking.explanation:
         message.explanation.features.extend(explanation.features)
@@ -120,5 +121,6 @@ def decode_ranking(message: pb.RerankResponse, candidate_ids: Sequence[str]) -> 
         query_id=message.query_id,
         arm=message.arm,
         model=message.model,
+        model_version=message.model_version,
         explanation=explanation,
     )

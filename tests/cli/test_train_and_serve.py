@@ -57,6 +57,11 @@ def test_a_port_in_use_gives_one_message(folder):
         (["serve", "--model", "train.txt"], "train.txt: cannot use this model"),
         (["serve"], "rerank.yaml: cannot read the config"),
         (["train", "--data", "train.txt"], "--out"),
+        (["train", "--data", "train.txt", "--out", "train.txt/new"], "no writable folder"),
+        (
+            ["train", "--data", "train.txt", "--valid", "train.txt", "--out", "new"],
+            "only queries to be trained",
+        ),
         (["train", "--out", "new"], "--judgments"),
         (["train", "--data", "absent.txt", "--out", "new"], "absent.txt"),
         (["train", "--data", "train.txt", "--out", "."], "something other than a model"),
@@ -104,3 +109,22 @@ def test_commands_load_only_what_they_need(folder, tmp_path, args, unwanted):
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "cyclopts" in loaded and not loaded & set(unwanted.split())
+
+
+@pytest.mark.parametrize("n_features", [5, 7])
+def test_a_file_with_other_features_is_refused(folder, tmp_path, n_features):
+    other = write_letor(tmp_path / "other.txt", *learnable(n_features=n_features))
+    assert f"has {n_features} features and the model 6" in refusal(
+        "evaluate", "--data", other, "--model", folder / "ltr"
+    )
+
+
+def test_train_and_evaluate_agree_when_the_largest_label_is_in_training(tmp_path):
+    X, y, qid = learnable()
+    write_letor(tmp_path / "all.txt", X, np.r_[50, y[1:]], qid)
+    (tmp_path / "split.csv").write_text("query_id,split\n" + "".join(f"{n},test\n" for n in range(60, 90)))
+    data = ("--data", "all.txt", "--split", "split.csv")
+    trained = rerank("train", *data, "--out", "ltr", "--n-estimators", 3, cwd=tmp_path)
+    evaluated = rerank("evaluate", *data, "--model", "ltr", cwd=tmp_path)
+    assert trained["metrics"]["test"]["rankers"]["model"] == pytest.approx(evaluated["rankers"]["ltr"])
+    assert "its own split" in refusal("train", *data, "--out", "ltr", "--test-share", 0.5, cwd=tmp_path)

@@ -270,6 +270,12 @@ def test_a_shard_that_is_not_allocated_is_an_error(shop):
         shop.client.indices.delete(index="half")
 
 
+def test_a_server_that_holds_an_older_model_is_not_evaluated(shop):
+    rerank("train", "--data", "features.parquet", "--n-estimators", 2, "--out", "newer", cwd=shop.folder)
+    config = variant(shop, "ltr: models/ltr", "ltr: newer")
+    assert "Restart" in refusal("evaluate", *config, "--data", "features.parquet", "--live", cwd=shop.folder)
+
+
 def log(shop, path, **options):
     return feature_log.log_features(
         load_config(shop.folder / "rerank.yaml"), read_judgments([path]), **options
@@ -298,9 +304,27 @@ def test_an_interrupted_log_resumes_without_searching_again(shop, tmp_path, monk
 
     with pytest.raises(KeyboardInterrupt):
         log(shop, shop.folder / "judgments.csv", progress=interrupt)
-    n_before, resumed = len(searched), log(shop, shop.folder / "judgments.csv").dataset
+    n_before, result = len(searched), log(shop, shop.folder / "judgments.csv")
+    resumed = result.dataset
+    assert result.n_resumed == 4 * n_before
     assert 0 < n_before < len(searched) == len(set(searched))
     assert np.array_equal(
         resumed.features, read_feature_file(shop.folder / "features.parquet").features, equal_nan=True
     )
     assert not list(tmp_path.rglob("*.npz"))
+
+
+def test_a_log_does_not_resume_on_an_index_that_was_made_anew(shop, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "rerank.yaml").write_text(
+        'opensearch: {url: "${OPENSEARCH_URL}", index: anew}\nfirst_stage: {match_all: {}}\nfeatures: '
+        '{n: {field: n}}'
+    )
+    (tmp_path / "judgments.csv").write_text("query,doc_id,grade\ntent,a,0\n")
+    arguments = load_config(tmp_path / "rerank.yaml"), read_judgments([tmp_path / "judgments.csv"])
+    shop.client.index(index="anew", id="a", body={"n": 1}, refresh=True)
+    with pytest.raises(ZeroDivisionError):
+        feature_log.log_features(*arguments, lambda _: 1 / 0)
+    shop.client.indices.delete(index="anew")
+    shop.client.index(index="anew", id="a", body={"n": 2}, refresh=True)
+    assert feature_log.log_features(*arguments).dataset.features.tolist() == [[2]]

@@ -100,7 +100,11 @@ class VotesServer:
         votes = np.frombuffer(request.fields[0].numbers, "<f8")
         order = np.argsort(-votes, kind="stable")
         reply = wire.RerankResponse(
-            order=packed(order, "<i4"), scores=packed(model_score(votes)[order]), arm="a", model="votes"
+            order=packed(order, "<i4"),
+            scores=packed(model_score(votes)[order]),
+            arm="a",
+            model="votes",
+            model_version="v7",
         )
         if request.explain:
             reply.explanation.features[:] = ["third", "absent"]
@@ -241,6 +245,7 @@ def test_the_window_takes_the_servers_order_and_lifted_scores(client):
         "query_id": "q1",
         "arm": "a",
         "model": "votes",
+        "model_version": "v7",
         "score_offset": pytest.approx(offset),
     }
 

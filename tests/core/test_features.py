@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rerank_server.core.documents import build_request
-from rerank_server.core.errors import FeatureMismatchError
+from rerank_server.core.errors import FeatureMismatchError, RerankError
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.request import RankRequest
 from rerank_server.core.tables import category_code
@@ -31,7 +31,7 @@ DOCUMENTS = [
         "new": False,
         "listed": "2024-03-10T14:00:00+02:00",
     },
-    {"score": 2, "title": None, "offers": [], "listed": "soon"},
+    {"score": 2, "title": None, "offers": [], "listed": ""},
 ]
 
 
@@ -116,3 +116,14 @@ def test_columns_bind_by_name_whatever_else_the_pipeline_sends():
 def test_a_pipeline_with_other_features_is_refused(model, message):
     with pytest.raises(FeatureMismatchError, match=message):
         FeatureSet.from_json(model, "test").compute(from_pipeline({"title": TITLE}, [1]))
+
+
+@pytest.mark.parametrize("listed", ["01/03/2024", 1704067200, "soon"])
+def test_a_date_in_another_format_is_refused_and_not_taken_for_missing(listed):
+    with pytest.raises(RerankError, match=f'"listed" is "{listed}"; expected an ISO'):
+        compute({"age": "listed"}, documents=[{"score": 1, "listed": listed}])
+
+
+def test_a_documents_field_never_stands_in_for_a_query_of_the_same_name():
+    with pytest.raises(FeatureMismatchError, match="Pass it in `features`"):
+        compute(TITLE, documents=[{"score": 1, "it": 5}])

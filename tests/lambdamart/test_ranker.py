@@ -4,9 +4,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from sklearn import config_context
 from sklearn.base import clone
+from sklearn.model_selection import GridSearchCV, GroupKFold
 
-from rerank_server import RerankError, load_model
+from rerank_server import Reranker, RerankError, load_model
 from rerank_server.core.trees.forest import LEAF
 from rerank_trainer import LambdaMARTRanker
 from rerank_trainer.datasets.arrays import dataset_from_arrays
@@ -93,6 +95,7 @@ def test_training_sees_the_rows_that_scoring_sends_to_each_leaf():
 
 def test_depth_is_limited():
     assert max(map(len, fit(max_depth=2, max_leaves=31).model_.forest.trees)) == 7
+    assert max(map(len, fit(max_depth=6, min_samples_leaf=1).model_.forest.trees)) > 2 * 31
 
 
 def test_early_stopping_keeps_the_trees_up_to_the_best_recent_mean():
@@ -120,6 +123,32 @@ def test_text_columns_are_categories(frame):
         frame({"brand": [*(f"b{n}" for n in range(30)), "unseen", None], "noise": np.zeros(32)})
     )
     assert set(np.argsort(-scores[:30])[:10]) == set(range(0, 30, 3)) and scores[30] == scores[31]
+
+
+@pytest.mark.parametrize(
+    "ids", [np.arange(8), 10**8 + np.arange(8), np.arange(-8, 0), np.arange(8) / 8, list("abcdefgh")]
+)
+def test_any_values_are_categories_in_frames_and_documents_alike(ids):
+    which = np.random.default_rng(0).integers(8, size=len(Y))
+    ranker = fit(pd.DataFrame({"c": pd.Categorical(np.array(ids)[which])}), which % 2)
+    scores, reranker = ranker.predict({"c": ids}), Reranker(ranker.model_)
+    assert scores[1::2].min() > scores[::2].max()
+    documents = [{"c": i} for i in np.array(ids).tolist()]
+    for ranking in (
+        reranker.rerank("", documents),
+        reranker.rerank("", features=pd.DataFrame({"c": ids}, dtype="category")),
+    ):
+        assert np.array_equal(ranking.scores, scores[ranking.order])
+
+
+def test_numbers_that_were_read_as_text_stay_numbers():
+    assert same_trees(fit({"a": X[:, 0].astype(str)}).model_, fit({"a": X[:, 0]}).model_)
+
+
+def test_scikit_learns_search_finds_the_better_setting():
+    search = GridSearchCV(LambdaMARTRanker(), {"n_estimators": [1, 50]}, cv=GroupKFold(2))
+    with config_context(enable_metadata_routing=True):
+        assert search.fit(X, Y, groups=QID, qid=QID).best_params_ == {"n_estimators": 50}
 
 
 def test_monotone_features_never_turn_back():
@@ -225,6 +254,9 @@ def test_awkward_data_gives_a_useful_model(case):
         ({"y": Y[1:]}, "one value for each"),
         ({"qid": None}, "Pass `qid`"),
         ({"qid": np.where(QID == 1, np.nan, QID)}, "qid is missing in row 15"),
+        ({"X": {"a": ["n/a", *X[1:, 0].tolist()]}}, '"n/a" in row 0'),
+        ({"X": X * 1e9, "categorical_features": [0]}, "whole number below"),
+        ({"y": Y + 1, "objective": "map"}, "For MAP"),
         ({"min_samples_leaf": 5000}, "Lower min_samples_leaf"),
         ({"learning_rate": 0}, "learning_rate: input should be greater than 0"),
         ({"objective": "mrr"}, "use ndcg, err or map"),

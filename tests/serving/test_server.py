@@ -1,9 +1,11 @@
 import socket
 import subprocess
 import sys
+from decimal import Decimal
 
 import grpc
 import numpy as np
+import pandas as pd
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
@@ -70,6 +72,8 @@ def test_the_first_stage_is_a_model(caller):
     [
         {"features": [[0, 1], [11, 0]]},
         {"features": {"y": [1, 0], "x": [0, 11]}},
+        {"features": {"y": ["1", "0"], "x": ["0.0", "11"], "unused": np.zeros(2, "M8[s]")}},
+        {"features": {"x": [-3, Decimal(11)], "y": [1, pd.NA]}, "query_id": 5, "time_ms": 1.7e12},
         {"documents": [{"x": 0, "y": 1}, {"x": 11, "y": None}]},
     ],
 )
@@ -96,6 +100,7 @@ def test_an_empty_list_works(caller, model):
         ({"documents": DOCUMENTS, "model": "lrt"}, UnknownModelError, 'Did you mean "ltr"'),
         ({"documents": DOCUMENTS, "model": "bare"}, FeatureMismatchError, 'needs the feature "x"'),
         ({"features": [[1, 2, 3]], "model": "bare"}, RerankError, "row of 2 features"),
+        ({"features": {"x": ["many"], "y": [1]}, "model": "bare"}, RerankError, '"x" is "many"'),
         ({"documents": ["text"]}, RerankError, "must be a dict"),
         ({"documents": [{}], "model": "first_stage"}, RerankError, "finite `score`"),
     ],

@@ -39,6 +39,10 @@ def divide(dataset: RankingDataset, test_share: float | None, seed: int) -> Part
         if not test_share:
             return Parts(dataset, None, None)
         names = np.where(hold_out_queries(dataset, test_share, seed), "test", "train")
+    elif test_share or dataset.provenance.get("split_by") == "time":
+        raise RerankError(
+            "The data has its own split. Leave out --test-share and --split-by time, or the split column."
+        )
     if "train" not in names:
         raise RerankError("The split leaves no query to train on. Mark some as train.")
     keys = query_keys(dataset)

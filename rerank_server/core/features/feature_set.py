@@ -1,6 +1,6 @@
 """A model's features, in order, and how a request becomes their matrix."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from rerank_server.core.features.definitions import (
     QueryFeature,
     RelativeFeature,
 )
-from rerank_server.core.request import FieldKind, RankRequest
+from rerank_server.core.request import READY_MADE, FieldKind, RankRequest
 from rerank_server.core.validation import validated
 
 _DEFINITIONS: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, AnyDefinition | None])
@@ -80,11 +80,14 @@ class FeatureSet:
         read = [definition.reads() for definition in self.definitions.values() if definition]
         return list(dict.fromkeys(filter(None, read)))
 
-    def compute(self, request: RankRequest, window: np.ndarray | None = None) -> np.ndarray:
+    def compute(
+        self, request: RankRequest, window: np.ndarray | None = None, categorical: Collection[str] = ()
+    ) -> np.ndarray:
         """Return float32[n_candidates, n_features].
 
         Relative features compare with the candidates themselves, or with `window`: the matrix of the
-        search's top hits, for judged documents that lie beyond them.
+        search's top hits, for judged documents that lie beyond them. `categorical` names the
+        features without a definition that the model reads as categories.
         """
         matrix, n_candidates = request.matrix, len(request.ids)
         if not n_candidates:
@@ -96,20 +99,29 @@ class FeatureSet:
         features[:, binding.targets] = matrix[:, binding.sources]
         with np.errstate(over="ignore", invalid="ignore"):
             for position in binding.rest:
-                features[:, position] = self._derive(self.names[position], request, features, window)
+                name, definition = self.names[position], self.definitions[self.names[position]]
+                if (
+                    isinstance(definition, RelativeFeature)
+                    and (READY_MADE + name, "text") not in request.fields
+                ):
+                    other, among = (
+                        self.names.index(definition.relative),
+                        features if window is None else window,
+                    )
+                    features[:, position] = definition.compare(features[:, other], among[:, other])
+                else:
+                    features[:, position] = self._derive(name, request, categorical)
         return features
 
-    def _derive(
-        self, name: str, request: RankRequest, features: np.ndarray, window: np.ndarray | None
-    ) -> np.ndarray | float:
+    def _derive(self, name: str, request: RankRequest, categorical: Collection[str]) -> np.ndarray | float:
         definition = self.definitions[name]
-        if isinstance(definition, RelativeFeature):
-            other = self.names.index(definition.relative)
-            return definition.compare(features[:, other], (features if window is None else window)[:, other])
+        # A document's field may share its name with a defined feature, and mean something else.
+        for path in (READY_MADE + name, *([] if definition else [name])) if request.whole_documents else ():
+            if (path, "text") in request.fields:
+                is_categorical = name in categorical or name in self.categorical
+                return FieldFeature(field=path, categorical=is_categorical).compute(request)
         if definition and not isinstance(definition, QueryFeature):
             return definition.compute(request)
-        if request.whole_documents and (name, "number") in request.fields:
-            return FieldFeature(field=name).compute(request)
         remedy = "Pass it in `features`." if request.whole_documents else "Run `rerank deploy` again."
         raise FeatureMismatchError(f'The model needs the feature "{name}", which the request lacks. {remedy}')
 

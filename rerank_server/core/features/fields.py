@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from rerank_server.core.errors import FeatureMismatchError
+from rerank_server.core.errors import FeatureMismatchError, RerankError
 from rerank_server.core.jit import kernel
 from rerank_server.core.parsing import parse_date, parse_number
-from rerank_server.core.request import FieldKind, FieldValues, RankRequest
+from rerank_server.core.request import READY_MADE, FieldKind, FieldValues, RankRequest
 
 REDUCTIONS = ("mean", "min", "max", "sum", "first")
 
@@ -19,12 +19,18 @@ def read_field(request: RankRequest, path: str, kind: FieldKind) -> FieldValues:
             "Run `rerank deploy` again."
         )
     absent = FieldValues(np.zeros(len(request.ids), np.int32), [])
-    # A document has no `.keyword`: that is the index's name for the same values.
-    counts, texts = request.fields.get((path, "text")) or request.fields.get(
-        (path.removesuffix(".keyword"), "text"), absent
-    )
-    parse = {"number": parse_number, "date": parse_date}.get(kind)
-    return FieldValues(counts, np.array([parse(text) for text in texts], np.float64) if parse else texts)
+    # A value has no parts, so `title.keyword` can only be the index's other name for `title`.
+    parent = request.fields.get((path.rpartition(".")[0], "text"))
+    counts, texts = request.fields.get((path, "text")) or (parent if parent and kind == "text" else absent)
+    if kind == "text":
+        return FieldValues(counts, texts)
+    values = np.array([(parse_date if kind == "date" else parse_number)(text) for text in texts], np.float64)
+    for text, value in zip(texts, values.tolist(), strict=True):
+        is_seconds = kind == "date" and text.isdigit() and 10**8 < int(text) < 10**11
+        if text and (value != value or is_seconds):
+            expected = "an ISO 8601 date or milliseconds since 1970" if kind == "date" else "a number"
+            raise RerankError(f'"{path.removeprefix(READY_MADE)}" is "{text[:100]}"; expected {expected}.')
+    return FieldValues(counts, values)
 
 
 def reduce_values(counts: np.ndarray, values: object, reduction: str) -> np.ndarray:

@@ -5,6 +5,7 @@ into a matrix. So a logged vector is the served one.
 """
 
 import base64
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class FeatureLog:
     n_read: int
     n_used: int
     dropped: dict[str, Dropped]
+    n_resumed: int
 
     @property
     def n_added_negatives(self) -> int:
@@ -60,8 +62,14 @@ def log_features(
     progress: Callable[[int], None] = lambda n_queries: None,
     *,
     now_ms: int | None = None,
+    negatives: bool | None = None,
 ) -> FeatureLog:
-    """`now_ms` is the clock of the judgments that name no time of their own; by default the real one."""
+    """Log each judged document's features.
+
+    Args:
+        now_ms: The clock of the judgments that name no time of their own; by default the real one.
+        negatives: Whether to log each query's window, with grade 0 for its unjudged hits.
+    """
     config.require("features")
     cluster = Cluster(config)
     provenance: dict[str, Any] = {
@@ -77,12 +85,13 @@ def log_features(
         raise RerankError(
             "The judgments have query ids but no texts to search for. Name a file of both with --queries."
         )
+    adds_negatives = _lists_positives(table) if negatives is None else negatives
     kept = KeptBatches(
-        f"{cluster.url} {cluster.index} {provenance} {now_ms} {table.drop('where').write_csv()}"
+        repr((_index_state(cluster), provenance, now_ms, adds_negatives, table.drop("where").write_csv()))
     )
     now_ms = now_ms or kept.started_ms
-    queries, adds_negatives = judged_queries(table, now_ms), _has_only_positives(table)
-    found = _log_all(
+    queries = judged_queries(table, now_ms)
+    found, n_resumed = _log_all(
         queries, lambda batch: _log_batch(cluster, config, batch, adds_negatives), kept, progress
     )
 
@@ -110,7 +119,7 @@ def log_features(
     )
     lost = {NO_TEXT: nameless, NOT_IN_WINDOW if adds_negatives else NOT_IN_INDEX: absent}
     dropped = judgments.dropped | {reason: Dropped.of(each) for reason, each in lost.items() if each.height}
-    return FeatureLog(dataset, judgments.n_read, table.height - absent.height, dropped)
+    return FeatureLog(dataset, judgments.n_read, table.height - absent.height, dropped, n_resumed)
 
 
 def _facts_by_query(table: pl.DataFrame, absent: pl.DataFrame, queries: list[JudgedQuery]) -> dict[str, Any]:
@@ -132,11 +141,14 @@ def _log_all(
     log_batch: Callable[[Sequence[JudgedQuery]], _Rows],
     kept: KeptBatches,
     progress: Callable[[int], None],
-) -> _Rows:
+) -> tuple[_Rows, int]:
+    """Return the rows, and how many queries an earlier run had logged."""
+    resumed = []
     batches = [queries[first : first + _BATCH_QUERIES] for first in range(0, len(queries), _BATCH_QUERIES)]
 
     def fetch(number: int) -> _Rows:
         if arrays := kept.get(number):
+            resumed.append(len(batches[number]))
             return _Rows(*arrays)
         kept.put(number, rows := log_batch(batches[number]))
         return rows
@@ -149,13 +161,20 @@ def _log_all(
     finally:
         pool.shutdown(cancel_futures=True)
     kept.forget()
-    return _join(logged)
+    return _join(logged), sum(resumed)
 
 
-def _has_only_positives(table: pl.DataFrame) -> bool:
-    """A scale from 1 to 4 has no 0 either, but its queries have grades that differ."""
-    n_grades = table.group_by("query_id").agg(pl.col("grade").n_unique())["grade"]
-    return bool((table["grade"] > 0).all() and 2 * (n_grades == 1).sum() > len(n_grades))
+def _lists_positives(table: pl.DataFrame) -> bool:
+    """Whether most queries have one grade only, above 0. A scale from 1 to 4 has grades that differ."""
+    lists = table.group_by("query_id").agg((pl.col("grade").n_unique() == 1) & (pl.col("grade").min() > 0))
+    return 2 * int(lists["grade"].sum()) > lists.height
+
+
+def _index_state(cluster: Cluster) -> object:
+    """Changes when the index is made anew, or grows or shrinks by about a hundredth."""
+    identities = cluster.call("GET", f"{cluster.index_path}/_settings/index.uuid")
+    n_documents = cluster.call("GET", f"{cluster.index_path}/_count")["count"]
+    return sorted(map(str, identities.items())), round(100 * math.log1p(n_documents))
 
 
 def _log_batch(cluster: Cluster, config: Config, batch: Sequence[JudgedQuery], adds_negatives: bool) -> _Rows:

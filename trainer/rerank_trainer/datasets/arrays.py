@@ -1,12 +1,14 @@
 """Builds a dataset from the arrays or data frames that an estimator is given."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rerank_server.core.errors import RerankError, suggest
-from rerank_server.core.tables import as_matrix, column_names, text_columns
+from rerank_server.core.parsing import parse_number
+from rerank_server.core.tables import as_matrix, column_names, has_categorical_type, holds_text, is_missing
 from rerank_trainer.datasets.dataset import RankingDataset
 
 
@@ -23,12 +25,19 @@ def dataset_from_arrays(
 
     Args:
         names: The features to pick from a table, or to name an array's columns by.
-        categorical: Names or positions. Columns of text or of a categorical type count in any case.
+        categorical: Names or positions. Without `names`, columns of text or of a categorical type count too.
     """
     if qid is None:
-        raise RerankError("Pass `qid`, with the query id of each row.")
-    features = as_matrix(X, names)
-    names = tuple(names or column_names(X) or (f"f{i + 1}" for i in range(features.shape[1])))
+        raise RerankError(
+            "Pass `qid`, with the query id of each row. In scikit-learn's searches, that takes "
+            "`set_config(enable_metadata_routing=True)`."
+        )
+    present, declared = column_names(X), list(() if categorical is None else categorical)
+    chosen = {_name_of(column, tuple(names or present)) for column in declared} if present else set()
+    if present and not names:
+        chosen |= {name for name in present if name not in chosen and _is_category(name, X[name])}
+    features = as_matrix(X, names, chosen)
+    names = tuple(names or present or (f"f{i + 1}" for i in range(features.shape[1])))
     if not features.size or features.shape[1] != len(names):
         raise RerankError(f"X has shape {features.shape}; expected rows of {len(names) or 'some'} features.")
     labels = _finite("y", y, len(features))
@@ -42,15 +51,28 @@ def dataset_from_arrays(
         absent := [str(i) in ("nan", "None", "<NA>") and not isinstance(i, str) for i in ids.tolist()]
     ).count(True):
         raise RerankError(f"qid is missing in row {absent.index(True)}. Drop such rows.")
-    chosen = {
-        *text_columns(X),
-        *(_name_of(column, names) for column in (() if categorical is None else categorical)),
-    }
+    chosen |= {_name_of(column, names) for column in declared}
     with np.errstate(over="ignore"):
         return RankingDataset.from_rows(
             features, labels, ids.astype(str) if ids.dtype == object else ids, names,
             weights=weights, categorical=tuple(name for name in names if name in chosen),
         )  # fmt: skip
+
+
+def _is_category(name: str, column: Any) -> bool:
+    """Numbers that were read as text are numbers. A word among them is a mistake, not a category."""
+    if has_categorical_type(column) or not holds_text(column):
+        return has_categorical_type(column)
+    known = [
+        (row, value) for row, value in enumerate(np.asarray(column, object).tolist()) if not is_missing(value)
+    ]
+    words = [(row, value) for row, value in known if math.isnan(parse_number(str(value)))]
+    if words and 2 * len(words) < len(known):
+        raise RerankError(
+            f'Column "{name}" holds numbers, but "{words[0][1]}" in row {words[0][0]}. '
+            "Make that NaN, or name the column in categorical_features."
+        )
+    return bool(words)
 
 
 def _name_of(column: str | int, names: tuple[str, ...]) -> str:
@@ -73,9 +95,7 @@ def _per_row(name: str, values: np.ndarray, n_rows: int) -> np.ndarray:
 
 
 def _finite(name: str, values: Any, n_rows: int) -> np.ndarray:
-    numbers = as_matrix({name: _per_row(name, np.asarray(values), n_rows)}, categorical=())[:, 0].astype(
-        np.float64
-    )
+    numbers = as_matrix({name: _per_row(name, np.asarray(values), n_rows)})[:, 0].astype(np.float64)
     if not (is_finite := np.isfinite(numbers)).all():
         raise RerankError(
             f"{name} is {numbers[~is_finite][0]} in row {np.argmin(is_finite)}. "

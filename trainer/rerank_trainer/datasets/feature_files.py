@@ -4,7 +4,7 @@ import gzip
 from pathlib import Path
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.files import replacing
+from rerank_server.core.files import check_writable, replacing
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.input_files import kind_of
 
@@ -24,7 +24,7 @@ def read_feature_file(
     """Read LETOR or libsvm text, our Parquet, or a table of query id, label and numeric columns.
 
     The options apply to tables only. Other tools' LETOR features are named by number ("f1", "f2"), an
-    omitted one is 0, and the dataset's provenance is `{"sparse": True}`.
+    omitted one is 0, and the provenance's "sparse" says whether the file omits any.
     """
     if kind_of(path) == "letor":
         from rerank_trainer.datasets.letor import read_letor
@@ -48,6 +48,7 @@ def read_feature_file(
 
 def check_feature_file_name(path: Path) -> None:
     """Refuse a name that `write_feature_file` would refuse, before the work of logging is spent."""
+    check_writable(path)
     name = path.name.lower()
     if not (name.endswith(".parquet") or name.removesuffix(".gz").endswith(LETOR_SUFFIXES)):
         raise RerankError(f"{path}: end the name with .parquet, or for LETOR with .txt or .txt.gz.")

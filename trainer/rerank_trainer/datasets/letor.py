@@ -55,7 +55,8 @@ def read_letor(path: Path) -> RankingDataset:
     file = parse_letor(path)
     rows = file.rows
     numbers = range(rows.first_index, rows.first_index + rows.features.shape[1])
-    header = file.header or FileHeader([f"f{number}" for number in numbers], [], {"sparse": True})
+    omits_zeros = bool(rows.n_entries < rows.features.size)
+    header = file.header or FileHeader([f"f{number}" for number in numbers], [], {"sparse": omits_zeros})
     return RankingDataset.from_rows(
         rows.features,
         rows.labels,

@@ -10,6 +10,10 @@ import numpy as np
 from rerank_trainer.datasets.dataset import RankingDataset
 
 
+def fold_query(text: str) -> str:
+    return " ".join(text.casefold().split())
+
+
 def query_keys(dataset: RankingDataset) -> np.ndarray:
     """Return a uint64 that knows a query again in another file: from its words, or else from its rows.
 
@@ -19,9 +23,7 @@ def query_keys(dataset: RankingDataset) -> np.ndarray:
     digests = []
     for text, rows in zip(texts, np.split(dataset.features, dataset.offsets[1:-1]), strict=True):
         # Sums of the rows' bits are the same in any order of rows, and with any number of zero columns.
-        content = (
-            " ".join(text.casefold().split()) if text else np.sort(rows.view(np.uint32).sum(axis=1)).tolist()
-        )
+        content = fold_query(text) if text else np.sort(rows.view(np.uint32).sum(axis=1)).tolist()
         digests.append(hashlib.sha256(ascii(content).encode()).digest()[:8])
     return np.frombuffer(b"".join(digests), "<u8")
 

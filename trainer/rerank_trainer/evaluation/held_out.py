@@ -11,7 +11,7 @@ from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain
 from rerank_trainer.evaluation.metrics import Metric, RankedGains
 from rerank_trainer.evaluation.offline import DEFAULT_METRIC, gain_of, mean_metrics, rank_offline, score_rows
-from rerank_trainer.holdout import folds, seen_in_training
+from rerank_trainer.holdout import Parts, folds, seen_in_training
 
 if TYPE_CHECKING:
     from rerank_trainer.evaluation.comparison import Comparison
@@ -39,11 +39,12 @@ class HeldOut(NamedTuple):
         return {"n_queries": self.dataset.n_queries, "rankers": rankers}
 
 
-def rank_test(test: RankingDataset | None, model: Model) -> HeldOut | None:
+def rank_test(parts: Parts, model: Model) -> HeldOut | None:
     """An earlier model that this one continues, or a validation file, may have had some of the queries."""
-    if test is None or not (test := test.take(~seen_in_training(test, model))).n_queries:
+    if parts.test is None or not (test := parts.test.take(~seen_in_training(parts.test, model))).n_queries:
         return None
-    gain = gain_of(model, test.labels)
+    # The scale is that of all the labels, so it does not depend on which queries are held out.
+    gain = gain_of(model, np.concatenate([part.labels for part in parts if part]))
     return HeldOut(test, rank_offline(test, {MODEL: score_rows(test, model)}, gain), gain)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from rerank_server.config import FIRST_STAGE, Config
 from rerank_server.core.errors import RerankError
+from rerank_server.core.model import Model
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search
 from rerank_trainer.datasets.dataset import RankingDataset
@@ -28,6 +29,7 @@ def rank_live(
     gain: Gain,
     convention: Convention = OURS,
     *,
+    model: Model | None = None,
     judged_only: bool = True,
     progress: Callable[[int], None] = lambda n_queries: None,
 ) -> RankedGains:
@@ -35,11 +37,14 @@ def rank_live(
 
     Args:
         ranker: The name of a model that is being served, or "first_stage" for no pipeline.
+        model: What the server must hold under that name.
     """
     queries, rows, doc_ids, offsets = _queries_of(dataset), [], [], [0]
     for first in range(0, len(queries), _BATCH):
         batch = queries[first : first + _BATCH]
         for at, reply in enumerate(_search(cluster, config, batch, ranker, judged_only), first):
+            if model and reply.get("hits"):
+                check_version(_outcome(reply), model)
             row_of = {doc_id: row for row, doc_id in enumerate(queries[at].grades, dataset.offsets[at])}
             # Indexes behind one alias may repeat an id, which must not earn its gain twice.
             for hit in reply.get("hits", {}).get("hits", ()):
@@ -59,6 +64,13 @@ def check_reranked(reply: dict[str, Any], query: str) -> None:
             f'The search for "{query}" was not reranked '
             f"({outcome.get('reason', 'the pipeline did not run')}). "
             "Check that `rerank serve` runs, and run `rerank deploy`."
+        )
+
+
+def check_version(outcome: dict[str, Any], model: Model) -> None:
+    if outcome["model_version"] != model.version:
+        raise RerankError(
+            f'The server holds another version of "{outcome["model"]}". Restart `rerank serve`.'
         )
 
 

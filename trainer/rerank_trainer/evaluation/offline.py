@@ -63,7 +63,7 @@ def rank_rows(
 
 
 def score_rows(dataset: RankingDataset, model: Model) -> np.ndarray:
-    return model.score(columns_for(dataset, model.features))
+    return model.score(columns_for(dataset, model))
 
 
 def rank_offline(

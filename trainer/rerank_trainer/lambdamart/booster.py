@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from rerank_server.core.errors import RerankError
+from rerank_server.core.tables import N_CODES
 from rerank_server.core.trees.forest import CATEGORICAL, LEAF, MISSING_RIGHT, NODE
 from rerank_server.core.trees.ranks import aligned, aligned_empty
 from rerank_trainer.datasets.dataset import RankingDataset
@@ -42,6 +43,10 @@ class Booster:
             else np.add.reduceat(weights, offsets[:-1]) / np.diff(offsets)
         )
         if not (self._target.scales * query_weights)[: train.n_queries].any():
+            if train.varies(train.labels).any() and params.target.name == "map":
+                raise RerankError(
+                    "For MAP every grade above 0 is relevant, and here all are. Use the objective ndcg."
+                )
             raise RerankError(
                 "No training query has two documents with different labels, so there is no order to learn. "
                 "Judge both good and bad results for each query, and check the query ids."
@@ -53,6 +58,8 @@ class Booster:
             )
 
         self._is_categorical = np.array([name in train.categorical for name in names])
+        for at in np.flatnonzero(self._is_categorical):
+            _check_codes(names[at], train.features[:, at])
         monotone = params.monotone_signs(names, train.categorical)
         bins, blocks, self._meanings = bin_features(
             [part.features for part in parts],
@@ -161,6 +168,15 @@ class Booster:
             nodes["first_category"][at], nodes["n_categories"][at] = len(categories), len(listed)
             categories += listed
         return [tree[:n_nodes] for tree, n_nodes in zip(nodes, grown.n_nodes, strict=True)]
+
+
+def _check_codes(name: str, codes: np.ndarray) -> None:
+    """Negative codes count as missing, as they do in pandas."""
+    if len(bad := codes[(codes >= N_CODES) | ((codes > 0) & (codes != np.floor(codes)))]):
+        raise RerankError(
+            f'The category "{name}" is {bad[0]:g} in some row; expected a whole number below {N_CODES:,}. '
+            "Number its categories from 0, or pass a data frame."
+        )
 
 
 def _weights(parts: Sequence[RankingDataset]) -> np.ndarray | None:

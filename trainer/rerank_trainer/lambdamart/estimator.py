@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -29,6 +29,10 @@ class LambdaMARTRanker(BaseEstimator):
     Attributes:
         model_: The fitted model, as `load_model` would return it.
     """
+
+    # With metadata routing on, scikit-learn's searches pass `qid` along without being asked.
+    __metadata_request__fit: ClassVar = {"qid": True}
+    __metadata_request__score: ClassVar = {"qid": True}
 
     def __init__(
         self,
@@ -77,7 +81,7 @@ class LambdaMARTRanker(BaseEstimator):
         qid: Any = None,
         eval_set: tuple[Any, ...] | None = None,
         sample_weight: Any = None,
-        init_model: Model | str | os.PathLike[str] | None = None,
+        init_model: "LambdaMARTRanker | Model | str | os.PathLike[str] | None" = None,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Learn from rows in any order. NaN is a missing value.
@@ -94,10 +98,15 @@ class LambdaMARTRanker(BaseEstimator):
         params = Params.checked(
             **{name: value for name, value in self.get_params().items() if name in Params.model_fields}
         )
+        if isinstance(init_model, LambdaMARTRanker):
+            init_model = init_model._model()
         start = load_model(init_model) if isinstance(init_model, str | os.PathLike) else init_model
-        names = start.feature_names if start else ()
+        categorical = [
+            *(start.categorical if start else ()),
+            *(() if self.categorical_features is None else self.categorical_features),
+        ]
         train = dataset_from_arrays(
-            X, y, qid, sample_weight, names=names, categorical=self.categorical_features
+            X, y, qid, sample_weight, names=start.feature_names if start else (), categorical=categorical
         )
         valid = None
         if eval_set is not None:
@@ -105,14 +114,18 @@ class LambdaMARTRanker(BaseEstimator):
                 eval_set = eval_set[0]
             if len(eval_set) not in (3, 4):
                 raise RerankError("eval_set must be (X, y, qid), or (X, y, qid, sample_weight).")
-            valid = dataset_from_arrays(*eval_set, names=train.feature_names)
+            valid = dataset_from_arrays(*eval_set, names=train.feature_names, categorical=train.categorical)
         options = RunOptions(
-            n_jobs=self.n_jobs, init_model=start, checkpoint=Path(checkpoint) if checkpoint else None
+            n_jobs=self.n_jobs and int(self.n_jobs),
+            init_model=start,
+            checkpoint=Path(checkpoint) if checkpoint else None,
         )
         self.model_ = train_lambdamart(train, valid, params, options)
         self.n_features_in_, self.n_estimators_ = len(train.feature_names), self.model_.forest.n_trees
         if column_names(X):
             self.feature_names_in_ = np.array(train.feature_names, dtype=object)
+        elif hasattr(self, "feature_names_in_"):
+            del self.feature_names_in_
         return self
 
     def predict(self, X: Any, *, qid: Any = None) -> np.ndarray:
@@ -122,7 +135,9 @@ class LambdaMARTRanker(BaseEstimator):
     def score(self, X: Any, y: Any, *, qid: Any = None) -> float:
         """Return NDCG@10, over the queries that have a relevant row."""
         model = self._model()
-        dataset = dataset_from_arrays(X, y, qid, names=model.feature_names)
+        dataset = dataset_from_arrays(
+            X, y, qid, names=model.feature_names, categorical=list(model.categorical)
+        )
         ranked = rank_rows(dataset, model.score(dataset.features), choose_gain(dataset.labels, self.gain))
         return float(np.nanmean(per_query(DEFAULT_METRIC, ranked)))
 

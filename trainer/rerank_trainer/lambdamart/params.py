@@ -73,6 +73,8 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             "objective": "ndcg@10" if freedom < 0.5 else "ndcg",
             "patience": 200,
         }
+        if self.max_depth:  # whoever sets a depth expects it to be the limit
+            defaults["max_leaves"] = 2 ** min(self.max_depth, 8)
         return self.model_copy(
             update={name: value for name, value in defaults.items() if getattr(self, name) is None}
         )

@@ -53,11 +53,15 @@ def train_lambdamart(
 ) -> Model:
     """Stop where `valid` is best. With neither it nor `n_estimators`, a trial run finds that point first."""
     options, features = options or RunOptions(), features_of(train)
+    reader = options.init_model or features
     if options.init_model:
-        features = options.init_model.features
-        train = replace(train, features=columns_for(train, features), feature_names=features.names)
+        features, known = options.init_model.features, {*options.init_model.categorical, *train.categorical}
+        categorical = tuple(name for name in features.names if name in known)
+        train = replace(
+            train, features=columns_for(train, reader), feature_names=features.names, categorical=categorical
+        )
     if valid is not None:
-        valid = replace(valid, features=columns_for(valid, features), feature_names=features.names)
+        valid = replace(valid, features=columns_for(valid, reader), feature_names=features.names)
     parts = [train] if valid is None else [train, valid]
     params = (params or Params()).resolved(train.n_rows, train.n_queries)
     gain = choose_gain(np.concatenate([part.labels for part in parts]), params.gain)

@@ -31,7 +31,7 @@ class BetweenNodesTest {
                         List.of("title@1"),
                         List.of(QueryBuilders.matchQuery("title", "alien")),
                         List.of(FieldSpec.of("released", "date"), FieldSpec.of("maker.name", "text"))),
-                RerankReport.reranked("q1", "a", "ltr", 0.1f),
+                RerankReport.reranked("q1", "a", "ltr", "3fa9", 0.1f),
                 RerankReport.notReranked("q1", new Reason(Reason.Code.SORTED, "why")));
     }
 

@@ -66,7 +66,7 @@ final class Ranking {
     }
 
     RerankReport report(String queryId) {
-        return RerankReport.reranked(queryId, reply.getArm(), reply.getModel(), offset);
+        return RerankReport.reranked(queryId, reply.getArm(), reply.getModel(), reply.getModelVersion(), offset);
     }
 
     /** Gives the window's hits, which are in the engine's order, their new scores. */

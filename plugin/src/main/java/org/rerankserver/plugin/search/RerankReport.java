@@ -23,9 +23,21 @@ public final class RerankReport extends SearchExtBuilder {
         this(in.readMap());
     }
 
-    public static RerankReport reranked(String queryId, String arm, String model, float scoreOffset) {
-        return new RerankReport(
-                Map.of("reranked", true, "query_id", queryId, "arm", arm, "model", model, "score_offset", scoreOffset));
+    public static RerankReport reranked(
+            String queryId, String arm, String model, String modelVersion, float scoreOffset) {
+        return new RerankReport(Map.of(
+                "reranked",
+                true,
+                "query_id",
+                queryId,
+                "arm",
+                arm,
+                "model",
+                model,
+                "model_version",
+                modelVersion,
+                "score_offset",
+                scoreOffset));
     }
 
     public static RerankReport notReranked(String queryId, Reason reason) {
