@@ -5,7 +5,7 @@
 MSRD (Metarank, judged by Toloka workers): clicks are simulated over the training and validation queries. Each
 model trains on the first and stops on the second, with its own kind of label, so the click models never see a
 judgment. Raw clicks are each document's click rate. All are scored against the test queries' judgments. The
-method's constants were chosen with `--on valid`, in the main and the sparse setting.
+method's constants were chosen with `--on valid`.
 
 ranklens (Metarank, real clicks by Toloka workers): see benchmarks/click_ranklens.py.
 """

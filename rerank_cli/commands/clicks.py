@@ -1,5 +1,6 @@
 """`rerank judgments from-clicks`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -17,7 +18,7 @@ from rerank_cli.output import JsonFlag, note, print_json, print_table, say
 from rerank_server.core.errors import RerankError
 
 if TYPE_CHECKING:
-    from rerank_trainer.clicks import ClickLabels
+    from rerank_trainer.clicks import ClickLabels, ClickLog
 
 UBI_INDEXES = ("ubi_queries", "ubi_events")
 SHOWN_POSITIONS = (1, 2, 3, 4, 5, 7, 10, 15, 20, 30, 50, 100)
@@ -48,7 +49,7 @@ def from_clicks(
         votes_per_user: How many of one user's searches count, at most, for one query and document.
         bias_exponent: Do not estimate the bias, but take position k to be seen 1/k^EXPONENT of the time.
     """
-    from rerank_trainer.clicks import label_clicks, read_click_files, read_click_indexes
+    from rerank_trainer.clicks import label_clicks, read_click_files
     from rerank_trainer.clicks.position_bias import METHODS
     from rerank_trainer.judgments import Judgments
     from rerank_trainer.judgments.export import format_for, write_judgments
@@ -58,15 +59,8 @@ def from_clicks(
     if files and index:
         raise RerankError("Give either files or --index, not both.")
     actions = {name: meaning for name, _, meaning in (pair.partition("=") for pair in action or ())}
-    if files:
-        log = read_click_files(files)
-    else:
-        from rerank_server.config import load_config
-        from rerank_trainer.cluster.connection import Cluster
-
-        log = read_click_indexes(Cluster(load_config(config)), index or UBI_INDEXES)
     labels = label_clicks(
-        log,
+        read_click_files(files) if files else _read_cluster(config, index or UBI_INDEXES),
         actions=actions,
         max_delay_minutes=max_delay_minutes,
         votes_per_user=votes_per_user,
@@ -94,6 +88,14 @@ def from_clicks(
         ],
     )
     say(f"Wrote {summary['n_judgments']:,} judgments for {summary['n_queries']:,} queries to {out}.")
+
+
+def _read_cluster(config: Path, indexes: Sequence[str]) -> "ClickLog":
+    from rerank_server.config import load_config
+    from rerank_trainer.clicks import read_click_indexes
+    from rerank_trainer.cluster.connection import Cluster
+
+    return read_click_indexes(Cluster(load_config(config)), indexes)
 
 
 def _summary(labels: "ClickLabels") -> dict[str, Any]:

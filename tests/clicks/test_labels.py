@@ -111,3 +111,13 @@ def test_votes_equal_a_naive_count_over_many_parts(tmp_path, monkeypatch):
     assert table["impressions", "clicks"].to_numpy() == pytest.approx(
         np.array([*expected.values()]), abs=1e-4
     )
+
+
+def test_a_curve_measured_from_moves_is_smoothed_less(tmp_path):
+    log = [search(n, "lamp", ["a", *"bcdefgh", "z"][:: 1 if n % 2 else -1]) for n in range(400)]
+    log += [event("click", n, "a") for n in range(400)] + [event("click", n, "z") for n in range(80)]
+    labels = labels_of(tmp_path, log)
+    assert labels.bias_method == "moves"
+    seen = labels.positions["examination"]
+    x = 480 * (seen[0] + seen[8]) / (2 * seen.sum())
+    assert labels.table["grade"][-1] == pytest.approx(math.log2(1 + (80 - 0.75 * x) / (x + 0.1)), abs=1e-4)

@@ -18,6 +18,9 @@ from rerank_trainer.judgments import Dropped
 # Chosen on the validation queries of benchmarks/click_debiasing.py. Rare pairs shrink toward 0: pulled toward
 # the mean, they outrank the documents that users saw and passed over, and trained worse than raw clicks.
 STRAY_SHARE, SMOOTHING_CLICKS, HALF_WEIGHT_CLICKS = 0.5, 0.2, 2
+# Smoothing holds down the lower positions, which offsets a curve that overstates the bias. One measured from
+# moves needs less, and a sparse log would otherwise keep much of its bias.
+MOVES_STRAY_SHARE, MOVES_SMOOTHING_CLICKS = 0.75, 0.1
 PRIOR_OBSERVATIONS = 2
 _DECIMALS = 4
 
@@ -60,12 +63,14 @@ def label_clicks(
         votes_per_user: How many impressions one user's searches are worth, at most, for a query and document.
         bias_exponent: Take examination to be 1 / position ** this, and do not estimate it.
     """
-    ledger = Ledger(log.records)
-    pairs, cells = _gathered(count_impressions(log, ledger, actions or {}, max_delay_minutes, votes_per_user))
+    ledger, n_read = Ledger(log.records), log.records.height
+    parts = count_impressions(log, ledger, actions or {}, max_delay_minutes, votes_per_user)
+    del log  # unless the caller keeps it, its memory is then free for the sorting and the fit
+    pairs, cells = _gathered(parts)
     if not cells["clicks"].sum():
         lost = "".join(f"\n  {n.count:,}: {reason} ({n.examples[0]})" for reason, n in ledger.dropped.items())
         raise RerankError(
-            f"Found no click on a shown result in {log.records.height:,} records. Labels need clicks, and "
+            f"Found no click on a shown result in {n_read:,} records. Labels need clicks, and "
             "impression events or the queries' hit lists. Name the queries and the events, and any action "
             f"of your own with --action NAME=click.{lost and ' Left out:'}{lost}"
         )
@@ -76,10 +81,10 @@ def label_clicks(
         pl.col("impressions", "clicks").sum(), pl.col("examination").first()
     )
     return ClickLabels(
-        _judgments(pairs.with_columns(looks=looks)),
+        _judgments(pairs.with_columns(looks=looks), measured=bias.method == "moves"),
         positions.sort("position"),
         bias.method,
-        log.records.height,
+        n_read,
         ledger.dropped,
         ledger.noted,
     )
@@ -103,11 +108,14 @@ def _gathered(parts: Iterable[pl.DataFrame]) -> tuple[pl.DataFrame, pl.DataFrame
     return pairs, cells.sort(pair.cast(pl.Int64) * 2**32 + pl.col("position"))
 
 
-def _judgments(pairs: pl.DataFrame) -> pl.DataFrame:
+def _judgments(pairs: pl.DataFrame, *, measured: bool) -> pl.DataFrame:
     clicks, query = pl.col("clicks"), pl.col("query").cast(pl.String)
     attraction = clicks.sum() / pl.col("looks").sum()
     expected = pl.col("looks") * attraction  # the clicks that an average document would get in these places
-    gain = (clicks - STRAY_SHARE * expected).clip(0) / (expected + SMOOTHING_CLICKS)
+    stray, smoothing = (
+        (MOVES_STRAY_SHARE, MOVES_SMOOTHING_CLICKS) if measured else (STRAY_SHARE, SMOOTHING_CLICKS)
+    )
+    gain = (clicks - stray * expected).clip(0) / (expected + smoothing)
     further = {
         "label.click": (attraction * (clicks + 1) / (expected + 1)).clip(0, 1),
         "label.cart": _smoothed_mean("carts", "clicks"),
