@@ -32,7 +32,14 @@ proto: $(VENV)/.dev
 bench: $(VENV)/.bench .venv-lleaves/.ready
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.training $(if $(DATA),--data $(DATA))
-	$(if $(DATA),$(BIN)/python -m benchmarks.quality --data $(DATA))
+	$(BIN)/python -m benchmarks.letor_loading
+	$(BIN)/python -m benchmarks.click_loading
+	$(BIN)/python -m benchmarks.evaluation
+ifdef DATA
+	$(BIN)/python -m benchmarks.quality --data $(DATA)
+	$(BIN)/python -m benchmarks.feature_logging --data $(DATA)
+	$(BIN)/python -m benchmarks.click_debiasing --data $(DATA)
+endif
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one with PYTHON=...")'

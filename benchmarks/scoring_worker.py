@@ -37,7 +37,8 @@ def open_engine(
     import lleaves
 
     compiled = lleaves.Model(model_file=text)
-    compiled.compile(cache=folder / "lleaves.o")
+    # With inlining, it had not compiled trees of 255 leaves after ten minutes.
+    compiled.compile(cache=folder / "lleaves.o", finline=text.stat().st_size < 8e6)
     return lambda part: compiled.predict(part, n_jobs=1), rows.astype(np.float64)
 
 

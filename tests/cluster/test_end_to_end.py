@@ -318,7 +318,7 @@ def test_a_log_does_not_resume_on_an_index_that_was_made_anew(shop, tmp_path, mo
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "rerank.yaml").write_text(
         'opensearch: {url: "${OPENSEARCH_URL}", index: anew}\nfirst_stage: {match_all: {}}\nfeatures: '
-        '{n: {field: n}}'
+        "{n: {field: n}}"
     )
     (tmp_path / "judgments.csv").write_text("query,doc_id,grade\ntent,a,0\n")
     arguments = load_config(tmp_path / "rerank.yaml"), read_judgments([tmp_path / "judgments.csv"])

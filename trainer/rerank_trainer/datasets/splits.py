@@ -19,13 +19,20 @@ def query_keys(dataset: RankingDataset) -> np.ndarray:
 
     Ids would not do, since separate files often count from 1, and one query can have several.
     """
-    texts = [None] * dataset.n_queries if dataset.queries is None else dataset.queries.tolist()
-    digests = []
-    for text, rows in zip(texts, np.split(dataset.features, dataset.offsets[1:-1]), strict=True):
-        # Sums of the rows' bits are the same in any order of rows, and with any number of zero columns.
-        content = fold_query(text) if text else np.sort(rows.view(np.uint32).sum(axis=1)).tolist()
-        digests.append(hashlib.sha256(ascii(content).encode()).digest()[:8])
-    return np.frombuffer(b"".join(digests), "<u8")
+    keys = _row_keys(dataset.features.view(np.uint32), dataset.offsets)
+    for at, text in enumerate(() if dataset.queries is None else dataset.queries.tolist()):
+        if text:
+            keys[at] = int.from_bytes(hashlib.sha256(ascii(fold_query(text)).encode()).digest()[:8], "little")
+    return keys
+
+
+def _row_keys(bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Sums of the rows' bits are the same in any order of rows, and with any number of zero columns."""
+    rows = np.einsum("ij->i", bits).astype(np.uint64) + np.uint64(1)
+    for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        rows *= np.uint64(factor)
+        rows ^= rows >> np.uint64(29)
+    return np.add.reduceat(rows, offsets[:-1]) if len(rows) else rows
 
 
 def hold_out(keys: np.ndarray, share: float, seed: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from rerank_server.core.trees.ranks import aligned, aligned_empty
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain
 from rerank_trainer.lambdamart.binning import bin_features
-from rerank_trainer.lambdamart.grower import Shared, Workspace
+from rerank_trainer.lambdamart.grower import PASSING_SLOTS, ROWS_WORTH_A_SLOT, Shared, Workspace
 from rerank_trainer.lambdamart.histograms import HISTOGRAM_SIZE, PACKED_SIZE, PREFETCH_ROWS
 from rerank_trainer.lambdamart.lambdas import new_scratch
 from rerank_trainer.lambdamart.objective import make_lists
@@ -92,6 +92,7 @@ class Booster:
             np.zeros((train.n_queries, 4)),
             np.zeros((n_threads, 3), np.int64),
         )
+        n_slots = PASSING_SLOTS + min(max_leaves, train.n_rows // ROWS_WORTH_A_SLOT + 1)
         self._shared = Shared(
             bins=bins,
             blocks=blocks,
@@ -99,7 +100,7 @@ class Booster:
             amounts=np.zeros(train.n_rows, np.int64),
             ordered_amounts=np.zeros(train.n_rows, np.int64),
             ranges=np.zeros((self.max_nodes, n_threads, 2), np.int64),
-            histograms=aligned_empty((len(blocks), max_leaves, HISTOGRAM_SIZE), np.int32),
+            histograms=aligned_empty((len(blocks), n_slots, HISTOGRAM_SIZE), np.int32),
             candidates=np.zeros((len(blocks), 2), SPLIT),
             barrier=new_barrier(n_threads),
         )

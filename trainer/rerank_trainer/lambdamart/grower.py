@@ -14,6 +14,10 @@ from rerank_trainer.lambdamart.histograms import build_histogram, subtract_histo
 from rerank_trainer.lambdamart.splits import beats, find_split, newton_step
 from rerank_trainer.lambdamart.team import wait_for_all
 
+# Summing a small leaf's rows again is quicker than fetching its histogram from memory. So its histogram
+# passes through one of the first slots, and only a larger leaf keeps a slot, for its children to use.
+PASSING_SLOTS, ROWS_WORTH_A_SLOT = 2, 400
+
 
 class Shared(NamedTuple):
     """What all threads see.
@@ -23,7 +27,7 @@ class Shared(NamedTuple):
         amounts: int64 by row, packed.
         ordered_amounts: Parallel to `rows`, for the leaf being summed.
         ranges: int64[node, thread, 2], a node's rows within `rows`.
-        histograms: int32[block, slot, size], a slot per leaf.
+        histograms: int32[block, slot, size].
         candidates: SPLIT[block, 2], for the two newest leaves.
     """
 
@@ -53,9 +57,10 @@ def grow_tree(thread: int, shared: Shared, own: Workspace, rules: Any) -> int:
     """Return the number of nodes. The root's sums, ranges and ordered amounts must be ready."""
     nodes, splits, ranges = own.nodes, own.splits, shared.ranges
     root = nodes[0]
-    root["bounds"][0], root["bounds"][1], root["depth"], root["slot"], root["left"] = -np.inf, np.inf, 0, 0, 0
+    root["bounds"][0], root["bounds"][1] = -np.inf, np.inf
+    root["depth"], root["slot"], root["left"] = 0, PASSING_SLOTS, 0
     root["value"] = newton_step(root, rules)
-    n_nodes, smaller, larger = 1, 0, -1
+    n_nodes, n_slots, smaller, larger = 1, PASSING_SLOTS + 1, 0, -1
     while True:
         splits[smaller]["gain"] = splits[max(larger, 0)]["gain"] = 0.0
         if n_nodes < 2 * rules["max_leaves"] - 1 and _may_split(nodes[max(larger, 0)], rules):
@@ -67,17 +72,18 @@ def grow_tree(thread: int, shared: Shared, own: Workspace, rules: Any) -> int:
 
         left, right, split = n_nodes, n_nodes + 1, splits[parent]
         n_nodes += 2
-        _add_children(
-            nodes, parent, left, split, shared.blocks[split["block"]]["monotone"][split["lane"]], rules
-        )
-        smaller, larger = (
-            (left, right) if nodes[left]["sums"][2] <= nodes[right]["sums"][2] else (right, left)
-        )
-        nodes[smaller]["slot"], nodes[larger]["slot"] = n_nodes // 2, nodes[parent]["slot"]
-        partition(
-            shared.rows, ranges[:, thread], parent, left, split, shared.bins, shared.blocks, own.spare_rows
-        )
-        for at in range(ranges[smaller, thread, 0], ranges[smaller, thread, 1]):
+        monotone = shared.blocks[split["block"]]["monotone"][split["lane"]]
+        _add_children(nodes, parent, left, split, monotone, rules)
+        smaller = left if nodes[left]["sums"][2] <= nodes[right]["sums"][2] else right
+        larger = left + right - smaller
+        is_kept = nodes[smaller]["sums"][2] >= ROWS_WORTH_A_SLOT
+        nodes[smaller]["slot"], n_slots = n_slots if is_kept else 0, n_slots + is_kept
+        nodes[larger]["slot"] = max(nodes[parent]["slot"], 1)
+
+        own_ranges = ranges[:, thread]
+        partition(shared.rows, own_ranges, parent, left, split, shared.bins, shared.blocks, own.spare_rows)
+        summed = smaller if nodes[parent]["slot"] >= PASSING_SLOTS else parent
+        for at in range(own_ranges[summed, 0], own_ranges[summed, 1]):
             shared.ordered_amounts[np.uint64(at)] = shared.amounts[np.uint32(shared.rows[np.uint64(at)])]
 
 
@@ -92,35 +98,26 @@ def _search(thread: int, smaller: int, larger: int, shared: Shared, own: Workspa
     blocks, candidates, nodes = shared.blocks, shared.candidates, own.nodes
     for index in range(thread, len(blocks), len(shared.barrier)):
         block, histograms = blocks[index], shared.histograms[index]
-        summed = histograms[nodes[smaller]["slot"]]
-        build_histogram(
-            shared.bins,
-            block,
-            shared.rows,
-            shared.ordered_amounts,
-            shared.ranges[smaller],
-            own.packed,
-            summed,
-        )
         for which, leaf in enumerate((smaller, larger)):
-            if leaf >= 0 and _may_split(nodes[leaf], rules):
-                histogram, seed = histograms[nodes[leaf]["slot"]], draw(rules["tree_seed"], leaf)
-                if leaf == larger:
-                    subtract_histogram(histogram, summed, block["n_bins"])
-                find_split(
-                    histogram, block, nodes[leaf], seed, rules, own.split_scratch, candidates[index, which]
-                )
-                candidates[index, which]["block"] = index
+            if leaf < 0:
+                continue
+            histogram = histograms[nodes[leaf]["slot"]]
+            if leaf == larger and nodes[leaf]["slot"] >= PASSING_SLOTS:
+                subtract_histogram(histogram, histograms[nodes[smaller]["slot"]], block["n_bins"])
+            else:
+                amounts, ranges = shared.ordered_amounts, shared.ranges[leaf]
+                build_histogram(shared.bins, block, shared.rows, amounts, ranges, own.packed, histogram)
+            if _may_split(nodes[leaf], rules):
+                seed, found = draw(rules["tree_seed"], leaf), candidates[index, which]
+                find_split(histogram, block, nodes[leaf], seed, rules, own.split_scratch, found)
+                found["block"] = index
     wait_for_all(shared.barrier, thread)
     for which, leaf in enumerate((smaller, larger)):
         if leaf >= 0 and _may_split(nodes[leaf], rules):
             best = 0
             for index in range(1, len(blocks)):
-                if beats(
-                    candidates[index, which]["gain"],
-                    candidates[index, which]["feature"],
-                    candidates[best, which],
-                ):
+                found = candidates[index, which]
+                if beats(found["gain"], found["feature"], candidates[best, which]):
                     best = index
             own.splits[leaf] = candidates[best, which]
 

@@ -66,10 +66,10 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             "learning_rate": learning_rate,
             "max_leaves": round(8 * max(8**largeness, 3.9**shortness)),
             "min_samples_leaf": int(np.clip(n_rows // 20, 1, 20)),
-            "l2": round(40 / 400**freedom, 1),
+            "l2": round(40 ** (1 - freedom), 1),
             "subsample": round(0.5 + 0.2 * freedom, 2) if n_queries >= 20 else 1.0,
             "max_features": round(0.35 + 0.45 * freedom, 2),
-            "n_thresholds": round(2 * 16**freedom),
+            "n_thresholds": round(2 * 4**freedom),
             "objective": "ndcg@10" if freedom < 0.5 else "ndcg",
             "patience": 200,
         }

@@ -145,7 +145,7 @@ class _Run:
                     history += metrics
                     self._options.progress(len(grown))
                     if time.monotonic() - started < _BATCH_SECONDS / 2:
-                        n_rounds = min(2 * n_rounds, 1 + 4096 // booster.max_nodes)
+                        n_rounds = min(2 * n_rounds, 1 + 1536 // booster.max_nodes)
                     if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                         save()
                         saved_at = time.monotonic()
