@@ -133,7 +133,9 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise RerankError(f"{path}: a config may hold at most {MAX_BYTES // 2**20} MiB.")
-        written = YAML(typ="safe", pure=True).load(path.read_bytes())
+        parser = YAML(typ="safe", pure=True)
+        parser.max_depth = MAX_DEPTH
+        written = parser.load(path.read_bytes())
     except OSError as error:
         raise RerankError(
             f"{path}: cannot read the config: {error.strerror}. Name it with --config."

@@ -180,3 +180,16 @@ def test_a_published_dump_scores_as_in_the_plugin(load, public_data):
     rows = edge_rows(model.forest, X, n_copies=1)
     body = {"model": {"model": {"type": "model/xgboost+json", "definition": text}}}
     assert_allclose(model.score(rows), plugin_scores(body, model.feature_names, rows, (3, 8)), atol=1e-5)
+
+
+@pytest.mark.parametrize("beside_the_trees", [True, False])
+def test_dart_weights_count_in_either_layout(load, beside_the_trees):
+    X, *rest = training_data()
+    plain = json.loads(train(X, *rest, base_score=0).save_raw("json"))
+    unweighted, booster = load(plain).score(X), plain["learner"]["gradient_booster"]
+    weights = {"weight_drop": [0.25] * len(booster["model"]["trees"])}
+    if beside_the_trees:
+        booster["model"] |= weights
+    else:
+        plain["learner"]["gradient_booster"] = {"name": "dart", "gbtree": booster, **weights}
+    assert_allclose(load(plain).score(X), unweighted / 4, atol=1e-6)

@@ -38,7 +38,9 @@ def read_xgboost_saved(saved: dict[str, Any]) -> Model:
     model = booster.get("gbtree", booster)["model"]
     if len(model["trees"]) != int(model["gbtree_model_param"]["num_trees"]):
         raise ValueError("num_trees does not count the trees")
-    weighted = list(zip(model["trees"], booster.get("weight_drop", [1] * len(model["trees"])), strict=True))
+    # Dart's weights stand beside the trees in XGBoost 3.4, and a level higher in 3.2.
+    weights = model.get("weight_drop") or booster.get("weight_drop") or [1] * len(model["trees"])
+    weighted = list(zip(model["trees"], weights, strict=True))
     facts: dict[str, Any] = {"imported_from": "XGBoost", "objective": objective}
     if (best := learner.get("attributes", {}).get("best_iteration")) is not None:
         facts["best_iteration"] = int(best)
