@@ -153,6 +153,20 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.none(array, types.intp, vector), emit
 
 
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to load an element into the cache. Any index is harmless."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, address(context, builder, array, args[0], args[1], ir.IntType(8)))
+
+    return types.none(array, types.intp), emit
+
+
 @intrinsic(prefer_literal=True)
 def full(_: Any, value: Any, lanes: Any) -> Any:
     """A vector of the value's own type."""

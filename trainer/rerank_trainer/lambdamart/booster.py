@@ -119,7 +119,11 @@ class Booster:
         )
         resting_ranges = np.zeros((self.max_nodes, 2), np.int64)
         return Member(
-            rules.copy(), workspace, new_scratch(longest), np.zeros(n_rows, np.int32), resting_ranges
+            rules.copy(),
+            workspace,
+            new_scratch(longest),
+            np.zeros(n_rows + PREFETCH_ROWS, np.int32),
+            resting_ranges,
         )
 
     def grow(

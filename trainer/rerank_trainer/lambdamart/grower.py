@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rerank_server.core.jit import inner_kernel
+from rerank_server.core.simd import prefetch
 from rerank_trainer.lambdamart.draws import draw
-from rerank_trainer.lambdamart.histograms import build_histogram, subtract_histogram
+from rerank_trainer.lambdamart.histograms import PREFETCH_ROWS, build_histogram, subtract_histogram
 from rerank_trainer.lambdamart.splits import beats, find_split, newton_step
 from rerank_trainer.lambdamart.team import wait_for_all
 
@@ -166,6 +167,7 @@ def partition(
     middle, n_right = np.uint64(start), np.uint64(0)
     for at in range(np.uint64(start), np.uint64(stop)):
         row = rows[at]
+        prefetch(bins, first + np.uint64(rows[at + np.uint64(PREFETCH_ROWS)]) * width)
         is_left = np.uint64(goes_left[bins[first + np.uint64(row) * width]])
         rows[middle] = spare[n_right] = row
         middle, n_right = middle + is_left, n_right + np.uint64(1) - is_left

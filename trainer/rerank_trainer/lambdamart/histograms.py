@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from rerank_server.core.jit import inner_kernel
-from rerank_server.core.simd import address, convert, load, store
+from rerank_server.core.simd import address, convert, emit_prefetch, load, store
 from rerank_trainer.lambdamart.binning import LANES
 
 BIN_SIZE = 3 * LANES
@@ -25,7 +25,7 @@ MAX_HESSIAN = 2 ** (HESSIAN_BITS - COUNT_BITS) - 2
 MAX_LAMBDA = 2 ** (LAMBDA_BITS - COUNT_BITS - 1) - 2
 _BATCH_ROWS = 2**COUNT_BITS - 1
 # Rows are asked for this far ahead, so a row list needs as many spare entries at its end.
-PREFETCH_ROWS = 32
+PREFETCH_ROWS = 48
 
 
 @inner_kernel
@@ -94,8 +94,6 @@ def _add_rows(
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         byte, int32, word = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-        prefetch_type = ir.FunctionType(ir.VoidType(), [byte.as_pointer(), int32, int32, int32])
-        prefetch = cgutils.get_or_insert_function(builder.module, prefetch_type, "llvm.prefetch.p0")
 
         def element(argument: int, index: Any, pointee: Any) -> Any:
             return address(context, builder, signature.args[argument], args[argument], index, pointee)
@@ -110,10 +108,9 @@ def _add_rows(
             switch.add_case(word(n_lanes), case := builder.append_basic_block(f"width{n_lanes}"))
             builder.position_at_end(case)
             with cgutils.for_range_slice(builder, args[5], args[6], word(1)) as (i, _):
-                builder.call(
-                    prefetch,
-                    [row_bins(builder.add(i, word(PREFETCH_ROWS)), n_lanes), int32(0), int32(3), int32(1)],
-                )
+                ahead = row_bins(builder.add(i, word(PREFETCH_ROWS)), n_lanes)
+                for end in (0, n_lanes - 1):  # a row may straddle two cache lines
+                    emit_prefetch(builder, builder.gep(ahead, [word(end)]))
                 amount, own_bins = builder.load(element(4, i, word)), row_bins(i, n_lanes)
                 for lane in range(n_lanes):
                     bin = builder.zext(builder.load(builder.gep(own_bins, [word(lane)])), word)

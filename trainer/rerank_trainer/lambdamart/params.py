@@ -66,7 +66,7 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
             "learning_rate": learning_rate,
             "max_leaves": round(8 * max(8**largeness, 3.9**shortness)),
             "min_samples_leaf": int(np.clip(n_rows // 20, 1, 20)),
-            "l2": round(40 ** (1 - freedom), 1),
+            "l2": round(max(40 ** (1 - freedom), 5 if n_rows < 20_000 else 1), 1),
             "subsample": round(0.5 + 0.2 * freedom, 2) if n_queries >= 20 else 1.0,
             "max_features": round(0.35 + 0.45 * freedom, 2),
             "n_thresholds": round(2 * 4**freedom),
