@@ -20,6 +20,7 @@ import time
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 from benchmarks.machine import cpu_name
 
@@ -56,6 +57,14 @@ def write_log(path: Path, n_events: int, hit_lists: bool) -> None:
             n_events -= len(events)
 
 
+def run_from_clicks(log: Path, out: Path) -> dict[str, Any]:
+    """Run the command as a user would, and return its summary."""
+    rerank = Path(sys.executable).with_name("rerank")
+    return json.loads(
+        subprocess.check_output([rerank, "judgments", "from-clicks", log, "--out", out, "--json"])
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--events", type=int, default=5_000_000)
@@ -65,16 +74,8 @@ def main() -> None:
         log, out = Path(scratch) / "ubi.ndjson", Path(scratch) / "judgments.csv"
         write_log(log, args.events, args.hit_lists)
         megabytes = log.stat().st_size / 1e6
-        command: list[str | Path] = [
-            Path(sys.executable).with_name("rerank"),
-            "judgments",
-            "from-clicks",
-            log,
-            "--out",
-            out,
-        ]
         start = time.perf_counter()
-        summary = json.loads(subprocess.check_output([*command, "--json"]))
+        summary = run_from_clicks(log, out)
         seconds, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
         print(f"{cpu_name()}, {os.cpu_count()} cores; {args.events:,} events, {megabytes:,.0f} MB")
     print("{n_read:,} records read, {n_used:,} used, {n_judgments:,} judgments".format_map(summary))

@@ -1,8 +1,6 @@
 """Simulated users who click on judged documents, logged as UBI queries and events."""
 
 import json
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from benchmarks.click_loading import run_from_clicks
 from rerank_trainer.datasets.dataset import RankingDataset
 
 N_USERS, N_PERIODS = 50_000, 4
@@ -74,13 +73,5 @@ def write_log(dataset: RankingDataset, setting: Setting, path: Path, seed: int) 
 def from_clicks(log: Path) -> tuple[pl.DataFrame, dict[str, Any]]:
     """Run the command on a log, and return its judgments and the bias that it reports."""
     out = log.with_suffix(".parquet")
-    command: list[str | Path] = [
-        Path(sys.executable).with_name("rerank"),
-        "judgments",
-        "from-clicks",
-        log,
-        "--out",
-        out,
-    ]
-    bias = json.loads(subprocess.check_output([*command, "--json"]))["bias"]
+    bias = run_from_clicks(log, out)["bias"]
     return pl.read_parquet(out), bias

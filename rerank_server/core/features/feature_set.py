@@ -97,29 +97,30 @@ class FeatureSet:
         binding = self._bind(request.columns)
         features = np.empty((n_candidates, len(self.names)), np.float32)
         features[:, binding.targets] = matrix[:, binding.sources]
+        among = features if window is None else window
         with np.errstate(over="ignore", invalid="ignore"):
             for position in binding.rest:
-                name, definition = self.names[position], self.definitions[self.names[position]]
-                if (
-                    isinstance(definition, RelativeFeature)
-                    and (READY_MADE + name, "text") not in request.fields
-                ):
-                    other, among = (
-                        self.names.index(definition.relative),
-                        features if window is None else window,
-                    )
-                    features[:, position] = definition.compare(features[:, other], among[:, other])
-                else:
-                    features[:, position] = self._derive(name, request, categorical)
+                name = self.names[position]
+                features[:, position] = self._derive(name, request, features, among, categorical)
         return features
 
-    def _derive(self, name: str, request: RankRequest, categorical: Collection[str]) -> np.ndarray | float:
+    def _derive(
+        self,
+        name: str,
+        request: RankRequest,
+        features: np.ndarray,
+        window: np.ndarray,
+        categorical: Collection[str],
+    ) -> np.ndarray | float:
         definition = self.definitions[name]
         # A document's field may share its name with a defined feature, and mean something else.
         for path in (READY_MADE + name, *([] if definition else [name])) if request.whole_documents else ():
             if (path, "text") in request.fields:
                 is_categorical = name in categorical or name in self.categorical
                 return FieldFeature(field=path, categorical=is_categorical).compute(request)
+        if isinstance(definition, RelativeFeature):
+            other = self.names.index(definition.relative)
+            return definition.compare(features[:, other], window[:, other])
         if definition and not isinstance(definition, QueryFeature):
             return definition.compute(request)
         remedy = "Pass it in `features`." if request.whole_documents else "Run `rerank deploy` again."
