@@ -11,16 +11,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, PrivateAttr, SecretStr, TypeAdapter
 from ruamel.yaml import YAML, YAMLError
 
-from rerank_server.core.errors import FeatureMismatchError, RerankError
-from rerank_server.core.features.definitions import AnyDefinition, FirstStageFeature
+from rerank_server.core.errors import RerankError
+from rerank_server.core.features.definitions import AnyDefinition
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.model import Model
-from rerank_server.core.model_store import load_model
+from rerank_server.core.request import FieldKind
+from rerank_server.core.server_settings import ServerConfig
 from rerank_server.core.templates import QueryTemplate
 from rerank_server.core.validation import validated
+from rerank_server.scoring.first_stage import FIRST_STAGE
+from rerank_server.scoring.scorer import Scorer
+from rerank_server.scoring.sources import ModelSource, Surroundings, fields_read_by, load_models, load_scorers
 
-FIRST_STAGE = "first_stage"
-DEFAULT_GRPC_PORT = 50051
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 200_000, 64
 
 Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
@@ -55,17 +57,12 @@ class PipelineConfig(_Section):
     )
 
 
-class ServerConfig(_Section):
-    host: str = "127.0.0.1"
-    grpc_port: int = Field(DEFAULT_GRPC_PORT, ge=0, le=65535)
-
-
 class Config(_Section):
     version: Literal[1] = 1
     opensearch: OpenSearchConfig | None = None
     first_stage: QueryTemplate | None = Field(None, description="The query that your application sends.")
     features: dict[Name, AnyDefinition] = {}
-    models: dict[Name, Path] = Field({}, description="The first one answers searches that name none.")
+    models: dict[Name, ModelSource] = Field({}, description="The first one answers searches that name none.")
     pipeline: PipelineConfig = PipelineConfig()
     server: ServerConfig = ServerConfig()
     _path: Path = PrivateAttr(Path("rerank.yaml"))
@@ -92,40 +89,24 @@ class Config(_Section):
         """Paths count from the config's folder."""
         return self.path.parent / path.expanduser()
 
-    def load_models(self) -> dict[str, Model]:
-        return {
-            name: self._fitted(name, load_model(self.resolve(path)))
-            for name, path in self.require("models").items()
-        }
+    @property
+    def fields_to_read(self) -> list[tuple[str, tuple[str, FieldKind]]]:
+        """The document fields that the shard must send, each after the key that asks for it."""
+        features = [(f"features.{name}", kind.reads()) for name, kind in self.features.items()]
+        models = [
+            (f"models.{name}", read) for name, each in self.models.items() for read in fields_read_by(each)
+        ]
+        return [(where, read) for where, read in features + models if read]
 
-    def _fitted(self, name: str, model: Model) -> Model:
-        """Check that a model would see what it was trained on."""
-        if not self.features:
-            return model
-        try:
-            features = model.features.defined_by(self.feature_set)
-            if (
-                features.looks_across_list
-                and model.facts.get("window", self.pipeline.window) != self.pipeline.window
-            ):
-                raise FeatureMismatchError(
-                    f"its relative features were trained on a window of {model.facts['window']}"
-                )
-            reads_score = any(isinstance(kind, FirstStageFeature) for kind in features.definitions.values())
-            if (
-                reads_score
-                and self.first_stage
-                and model.facts.get("first_stage", self.first_stage) != self.first_stage
-            ):
-                raise FeatureMismatchError(
-                    f"it was trained on the scores of first_stage {model.facts['first_stage']}"
-                )
-        except FeatureMismatchError as error:
-            raise FeatureMismatchError(
-                f"{self.path}, models.{name}: {error}. Train it again, or restore the config."
-            ) from None
-        same = features.definitions == model.features.definitions
-        return model if same else Model(model.forest, features, model.facts)
+    @property
+    def surroundings(self) -> Surroundings:
+        return Surroundings(self.path, self.feature_set, self.pipeline.window, self.first_stage)
+
+    def load_models(self) -> dict[str, Model]:
+        return load_models(self.require("models"), self.surroundings)
+
+    def load_scorers(self) -> dict[str, Scorer]:
+        return load_scorers(self.require("models"), self.surroundings)
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:

@@ -3,20 +3,17 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
-
-from rerank_server.config import FIRST_STAGE, load_config
+from rerank_server.config import Config, load_config
 from rerank_server.core.documents import build_request
-from rerank_server.core.errors import RerankError, UnknownModelError, suggest
-from rerank_server.core.model import Model
-from rerank_server.core.model_store import load_model
-from rerank_server.core.request import FieldValues, Ranking, RankRequest
+from rerank_server.core.errors import UnknownModelError, suggest
+from rerank_server.core.request import Ranking, RankRequest
+from rerank_server.scoring.first_stage import FIRST_STAGE, FirstStageScorer
+from rerank_server.scoring.scorer import Scorer
+from rerank_server.scoring.sources import AnyModel, as_scorer
 
 DEFAULT_ARM = "default"
-
-ModelOrPath = Model | str | os.PathLike[str]
 
 
 class Reranker:
@@ -26,17 +23,18 @@ class Reranker:
         models: A model, its path, or several models by name. The first answers requests that name none.
     """
 
-    def __init__(self, models: ModelOrPath | Mapping[str, ModelOrPath]) -> None:
+    def __init__(self, models: AnyModel | Mapping[str, AnyModel]) -> None:
         if not isinstance(models, Mapping):
-            models = {"model" if isinstance(models, Model) else Path(models).resolve().name: models}
-        self.models = {
-            name: each if isinstance(each, Model) else load_model(each) for name, each in models.items()
-        }
-        self._default = next(iter(self.models), FIRST_STAGE)
+            models = {
+                Path(models).resolve().name if isinstance(models, str | os.PathLike) else "model": models
+            }
+        self.models = {name: as_scorer(each) for name, each in models.items()}
+        self._scorers: dict[str, Scorer] = {**self.models, FIRST_STAGE: FirstStageScorer()}
+        self._default = next(iter(self._scorers))
 
     @classmethod
-    def from_config(cls, path: str | os.PathLike[str]) -> "Reranker":
-        return cls(load_config(path).load_models())
+    def from_config(cls, config: Config | str | os.PathLike[str]) -> Self:
+        return cls((config if isinstance(config, Config) else load_config(config)).load_scorers())
 
     def rerank(
         self, query: str, documents: Sequence[Mapping[str, Any]] | None = None, **options: Any
@@ -48,52 +46,34 @@ class Reranker:
         return self.rank(build_request(query, documents, **options))
 
     def rank(self, request: RankRequest) -> Ranking:
-        name, explanation = request.model or self._default, None
-        if model := self.models.get(name):
-            features = model.features.compute(request, categorical=model.categorical)
-            scores = model.score(features)
-            explanation = model.explain(features) if request.explain else None
-        elif name == FIRST_STAGE:
-            scores = _first_stage_scores(request)
-        else:
-            raise UnknownModelError(
-                f'No model is named "{name[:100]}". {suggest(name[:100], [*self.models, FIRST_STAGE])}'
-            )
-        order = (-scores).argsort(kind="stable")
+        name = request.model or self._default
+        scores = (scorer := self._scorer(name)).score(request)
+        order = (-scores.values).argsort(kind="stable")
         return Ranking(
             order=order,
-            scores=scores[order],
+            scores=scores.values[order],
             candidate_ids=request.ids,
             query_id=request.query_id or os.urandom(16).hex(),
             arm=DEFAULT_ARM,
             model=name,
-            model_version=model.version if model else "",
-            explanation=explanation,
+            model_version=scorer.version,
+            explanation=scores.explanation,
+            notes=scores.notes,
         )
 
+    def is_slow(self, request: RankRequest) -> bool:
+        """Whether the model that would answer takes milliseconds."""
+        return self._scorer(request.model or self._default).is_slow
+
     def warm_up(self) -> None:
-        """Load or compile every kernel that a request can reach."""
-        for name, model in self.models.items():
-            one = np.ones(1, np.int32)
-            fields = {
-                key: FieldValues(one, ["a"] if key[1] == "text" else np.ones(1))
-                for key in model.features.fields
-            }
-            undefined = [
-                feature for feature, definition in model.features.definitions.items() if not definition
-            ]
-            columns = (*model.features.queries, *undefined)
-            matrix, scores = np.ones((1, len(columns)), np.float32), np.ones(1, np.float32)
-            self.rank(
-                RankRequest(
-                    query="a", ids=["1"], time_ms=0, matrix=matrix, columns=columns, fields=fields,
-                    first_stage_scores=scores, model=name, explain=True,
-                )
-            )  # fmt: skip
+        """Load or compile all that a request can reach."""
+        for scorer in self.models.values():
+            scorer.warm_up()
 
+    def close(self) -> None:
+        """Finish what is still to be written."""
 
-def _first_stage_scores(request: RankRequest) -> np.ndarray:
-    scores = request.first_stage_scores if len(request.ids) else np.zeros(0, np.float32)
-    if scores is None or not np.isfinite(scores).all():
-        raise RerankError(f'The model "{FIRST_STAGE}" needs a finite `score` for each document.')
-    return scores
+    def _scorer(self, name: str) -> Scorer:
+        if (scorer := self._scorers.get(name)) is None:
+            raise UnknownModelError(f'No model is named "{name[:100]}". {suggest(name[:100], self._scorers)}')
+        return scorer

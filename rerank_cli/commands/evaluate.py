@@ -48,7 +48,7 @@ def evaluate(
         by: A column of the --split table, or a key of the judgments' context, to break results down by.
         fail_below: Exit with 3 if a model is below this bar: 0.8, map=0.5 or first_stage.
     """
-    from rerank_server.config import FIRST_STAGE
+    from rerank_server.scoring.first_stage import FIRST_STAGE
     from rerank_trainer.datasets.gains import choose_gain, parse_gain
     from rerank_trainer.evaluation.comparison import Comparison
     from rerank_trainer.evaluation.conventions import find_convention
@@ -115,8 +115,8 @@ def evaluate(
 
 def _load_models(names: Sequence[str], source: DataOptions, live: bool) -> "dict[str, Model]":
     """The server knows a model by its name in the config, so a live search cannot take a path."""
-    from rerank_server.config import FIRST_STAGE
     from rerank_server.core.model_store import load_model
+    from rerank_server.scoring.first_stage import FIRST_STAGE
 
     names = [name for name in names if name != FIRST_STAGE]
     paths = [] if live else [name for name in names if Path(name).exists() or not source.config.exists()]

@@ -17,9 +17,10 @@ from rerank_cli.commands.train import train_and_save
 from rerank_cli.demo.collection import Collection, generated_shop, read_collection
 from rerank_cli.local.node import local_opensearch
 from rerank_cli.output import note, progress_bar
-from rerank_server.config import FIRST_STAGE, Config, load_config
+from rerank_server.config import Config, load_config
 from rerank_server.core.errors import RerankError
 from rerank_server.reranker import Reranker
+from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_server.transport.grpc_server import serving
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.pipeline import deploy, try_search
@@ -62,7 +63,7 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         model = train_and_save(parts, Params(), config.resolve(config.models["ltr"]))
         note(f"Trained {model.forest.n_trees:,} trees on {parts.train.n_queries:,} queries.")
 
-        address = stack.enter_context(serving(Reranker(config.load_models())))
+        address = stack.enter_context(serving(Reranker.from_config(config)))
         deploy(cluster, config, address)
         check_reranked({"ext": {"grpc_rerank": try_search(cluster, config)}}, "trial")
         note(f"Serving at {address}, behind the pipeline {config.pipeline_name}.")

@@ -1,9 +1,11 @@
-"""A ranking model: trees, the features that they read, and facts about their training."""
+"""A learned ranking model: what scores, the features that it reads, and facts about its training."""
 
+import copy
 import hashlib
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,76 +13,89 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.request import Explanation
 from rerank_server.core.tables import as_matrix
-from rerank_server.core.trees.forest import CATEGORICAL, Forest
-from rerank_server.core.trees.scorer import ForestScorer
 
 
-class Model:
+class Model(ABC):
     """Safe to share between threads.
+
+    Every method takes features as a data frame or a dict of columns, read by name, or as an array in the
+    order of `feature_names`. NaN is a missing value.
 
     Attributes:
         facts: JSON about where the model came from, such as its settings, metrics and OpenSearch version.
+        heads: The tasks of a multi-task model. The first gives its score.
+        attends: Whether a candidate's score depends on the others in its list.
     """
 
-    def __init__(
-        self, forest: Forest, features: FeatureSet | Sequence[str], facts: Mapping[str, Any] | None = None
-    ) -> None:
-        self.forest = forest
+    heads: tuple[str, ...] = ()
+    attends = False
+
+    def __init__(self, features: FeatureSet | Sequence[str], facts: Mapping[str, Any] | None = None) -> None:
         self.features = features if isinstance(features, FeatureSet) else FeatureSet(dict.fromkeys(features))
         self.facts = dict(facts or {})
-        if len(self.feature_names) != forest.n_features:
-            raise RerankError(
-                f"it has {forest.n_features} features but {len(self.feature_names)} distinct names"
-            )
-        self._scorer = ForestScorer(forest)
-        split_by_category = np.unique(forest.nodes["feature"][forest.nodes["flags"] & CATEGORICAL > 0])
-        # An imported model may split on bare codes, which the hash of a text would never match.
-        self.categorical = set(
-            self.facts.get("categorical", [self.feature_names[i] for i in split_by_category if i >= 0])
-        )
+        self.categorical = set(self.facts.get("categorical", ()))
 
     @property
     def feature_names(self) -> tuple[str, ...]:
         return self.features.names
 
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """What it is, in a few words, such as "300 trees"."""
+
     @cached_property
     def version(self) -> str:
         """A short hash of all that decides a score."""
-        forest = self.forest
-        digest = hashlib.sha256(repr((self.feature_names, forest.base, forest.rounds_to_float32)).encode())
-        for array in (forest.nodes, forest.offsets, forest.categories):
-            digest.update(array.tobytes())
-        return digest.hexdigest()[:12]
+        return hashlib.sha256(b"".join(self._identity())).hexdigest()[:12]
 
+    @abstractmethod
+    def _identity(self) -> Iterable[bytes]: ...
+
+    @abstractmethod
     def score(self, X: Any) -> np.ndarray:
-        """Return a float32 score per row. Higher is better, and NaN is a missing value.
+        """Return a finite float32 score for each of one query's candidates. Higher is better."""
 
-        A data frame or a dict of columns is read by name, and an array in the order of `feature_names`.
-        """
-        return self._scorer.score(self._matrix(X))
+    def score_heads(self, X: Any) -> np.ndarray:
+        """Return float32[n_rows, n_heads], or the score as the only column."""
+        return self.score(X)[:, None]
 
+    def score_lists(self, X: Any, offsets: np.ndarray) -> np.ndarray:
+        """Return `score_heads` of many queries, where query `q` owns rows `offsets[q]:offsets[q + 1]`."""
+        if not self.attends:
+            return self.score_heads(X)
+        return np.concatenate([self.score_heads(rows) for rows in np.split(self._matrix(X), offsets[1:-1])])
+
+    @abstractmethod
     def explain(self, X: Any) -> Explanation:
-        """Split each row's score among the features, by the splits on its path through each tree."""
-        matrix = self._matrix(X)
-        return Explanation(self.feature_names, matrix, *self._scorer.explain(matrix))
+        """Split each row's score among the features."""
 
-    def importance(self, measure: str = "gain") -> dict[str, float]:
-        """Return each feature's share of all splits' "gain", "cover" or number ("splits"), largest first."""
-        if measure not in ("gain", "cover", "splits"):
-            raise RerankError(f'Unknown measure "{measure}". Choose from: gain, cover, splits.')
-        totals = self.forest.importance(measure)
+    @abstractmethod
+    def importances(self) -> dict[str, np.ndarray]:
+        """Return each feature's total by every measure that the model has, the most telling first."""
+
+    def importance(self, measure: str | None = None) -> dict[str, float]:
+        """Return each feature's share, largest first. Trees measure "gain", "cover" and "splits"."""
+        measures = self.importances()
+        if (totals := measures.get(measure or next(iter(measures)))) is None:
+            raise RerankError(f'Unknown measure "{measure}". Choose from: {", ".join(measures)}.')
         shares = totals / (totals.sum() or 1)
         return {self.feature_names[i]: float(shares[i]) for i in np.argsort(-shares, kind="stable")}
 
+    def with_features(self, features: FeatureSet) -> Self:
+        """Return the model with other definitions of the same features."""
+        changed = copy.copy(self)
+        changed.features = features
+        return changed
+
     def _matrix(self, X: Any) -> np.ndarray:
-        if not (type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f"):
-            X = as_matrix(X, self.feature_names, self.categorical)
-        # RankLib files and dumps do not say how many features follow the last one used.
-        return X[:, : self.forest.n_features] if self.facts.get("open_ended") else X
+        if type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f":
+            return X
+        return as_matrix(X, self.feature_names, self.categorical)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self.forest, self.features.to_json(), self.facts)
-
-
-def _rebuild(forest: Forest, features: dict[str, Any], facts: dict[str, Any]) -> Model:
-    return Model(forest, FeatureSet.from_json(features, "model"), facts)
+    def _check_width(self, matrix: np.ndarray) -> None:
+        if matrix.shape[1] != len(self.feature_names):
+            raise RerankError(
+                f"The model needs a row of {len(self.feature_names)} features per candidate, "
+                f"but the input has shape {matrix.shape}."
+            )

@@ -17,6 +17,7 @@ from rerank_server.core.files import check_writable, replacing
 from rerank_server.core.importers.detect import import_model
 from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import Forest
+from rerank_server.core.trees.model import TreeModel
 from rerank_server.core.validation import validated
 
 FORMAT_VERSION = 1
@@ -108,4 +109,4 @@ def _read_folder(folder: Path) -> Model:
     features = FeatureSet.from_json(
         {feature.name: feature.definition for feature in manifest.features}, MANIFEST
     )
-    return Model(forest, features, manifest.facts)
+    return TreeModel(forest, features, manifest.facts)

@@ -1,5 +1,6 @@
 """What goes into a reranker, and what comes out."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -35,6 +36,8 @@ class RankRequest:
     query_id: str = ""
     model: str = ""
     explain: bool = False
+    # On `time.monotonic`'s clock: when the caller stops waiting.
+    deadline: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Ranking:
     model: str
     model_version: str
     explanation: Explanation | None = None
+    weights: Mapping[str, float] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @property
     def ids(self) -> list[str]:

@@ -1,5 +1,6 @@
 """Requests and rankings to and from their protobuf messages."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -19,7 +20,7 @@ _KINDS: dict[int, FieldKind] = {
 }
 
 
-def decode_request(message: pb.RerankRequest) -> RankRequest:
+def decode_request(message: pb.RerankRequest, deadline: float = math.inf) -> RankRequest:
     """Check every length here, since kernels read these arrays without checks."""
     n_candidates, columns, matrix = len(message.ids), tuple(message.columns), message.matrix
     if n_candidates > MAX_CANDIDATES:
@@ -40,6 +41,7 @@ def decode_request(message: pb.RerankRequest) -> RankRequest:
         query_id=message.query_id,
         model=message.model,
         explain=message.explain,
+        deadline=deadline,
     )
 
 
@@ -96,6 +98,7 @@ def encode_ranking(ranking: Ranking) -> pb.RerankResponse:
         arm=ranking.arm,
         model=ranking.model,
         model_version=ranking.model_version,
+        notes=ranking.notes,
     )
     if explanation := ranking.explanation:
         message.explanation.features.extend(explanation.features)
@@ -123,4 +126,5 @@ def decode_ranking(message: pb.RerankResponse, candidate_ids: Sequence[str]) -> 
         model=message.model,
         model_version=message.model_version,
         explanation=explanation,
+        notes=tuple(message.notes),
     )

@@ -8,8 +8,8 @@ import polars as pl
 import pytest
 
 from rerank_server import RerankError, load_model
-from rerank_server.core.model import Model
 from rerank_server.core.model_store import save_model
+from rerank_server.core.trees.model import TreeModel
 from tests.forests import awkward_rows, random_forest
 
 
@@ -17,7 +17,7 @@ from tests.forests import awkward_rows, random_forest
 def saved(tmp_path):
     rng = np.random.default_rng(0)
     forest = random_forest(rng, n_trees=5, n_leaves=8, n_features=3, categorical=(1,))
-    model = Model(forest, ["a", "b", "c"], {"note": "é"})
+    model = TreeModel(forest, ["a", "b", "c"], {"note": "é"})
     save_model(model, tmp_path / "ltr")
     return tmp_path / "ltr", model, awkward_rows(rng, forest, 30, np.float32, (1,))
 
@@ -73,7 +73,7 @@ def test_a_damaged_model_is_named_with_the_cause(saved, damage, message):
 def test_a_failed_save_keeps_the_old_model(saved):
     folder, model, _ = saved
     with pytest.raises(ValueError, match="serialize"):
-        save_model(Model(model.forest, ["x", "y", "z"], {"bad": object()}), folder)
+        save_model(TreeModel(model.forest, ["x", "y", "z"], {"bad": object()}), folder)
     assert load_model(folder).feature_names == ("a", "b", "c")
     assert list(folder.parent.iterdir()) == [folder]
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 from rerank_server import RerankError
 from rerank_server.core.features.feature_set import FeatureSet
-from rerank_server.core.model import Model
+from rerank_server.core.trees.model import TreeModel
 from rerank_trainer.exchange import plugin_trees
 from rerank_trainer.exchange.export import FORMATS, export_model
 from tests.exchange.probing import edge_rows, training_data
@@ -30,7 +30,7 @@ def rows(model):
 
 
 def defined(model, **changes):
-    return Model(model.forest, FeatureSet.from_json(DEFINITIONS | changes, "test"))
+    return TreeModel(model.forest, FeatureSet.from_json(DEFINITIONS | changes, "test"))
 
 
 def assert_same_scores(exported, scores, expected):

@@ -6,8 +6,8 @@ import pytest
 
 from rerank_cli.commands.model import model_app
 from rerank_server import RerankError, load_model
-from rerank_server.core.model import Model
 from rerank_server.core.model_store import save_model
+from rerank_server.core.trees.model import TreeModel
 from tests.exchange.probing import training_data
 from tests.exchange.test_lightgbm import train
 from tests.exchange.test_ranklib import ranklib, stump
@@ -38,7 +38,7 @@ def run(tmp_path, monkeypatch, capsys):
 def test_show_prints_size_definitions_and_facts_but_no_history(run):
     run("import ranklib.txt --out m --config rerank.yaml")
     model = load_model("m")
-    save_model(Model(model.forest, model.features, {"metrics": {"ndcg@10": 0.5}, "history": [1]}), "m")
+    save_model(TreeModel(model.forest, model.features, {"metrics": {"ndcg@10": 0.5}, "history": [1]}), "m")
     printed = run("show m")
     assert "2 trees, 4 leaves, 3 features" in printed
     assert '{"field": "votes"}' in printed

@@ -4,8 +4,8 @@ import pytest
 from rerank_server import RerankError
 from rerank_server.config import load_config
 from rerank_server.core.features.feature_set import FeatureSet
-from rerank_server.core.model import Model
 from rerank_server.core.model_store import save_model
+from rerank_server.core.trees.model import TreeModel
 from tests.forests import random_forest
 
 
@@ -95,7 +95,9 @@ models: {ltr: ltr}
 def test_a_model_that_would_see_other_features_is_not_loaded(load, tmp_path, text, message):
     forest = random_forest(np.random.default_rng(0), n_trees=1, n_leaves=4, n_features=2)
     features = FeatureSet(load(TRAINED).features)
-    save_model(Model(forest, features, {"window": 100, "first_stage": {"match_all": {}}}), tmp_path / "ltr")
+    save_model(
+        TreeModel(forest, features, {"window": 100, "first_stage": {"match_all": {}}}), tmp_path / "ltr"
+    )
     assert load(TRAINED).load_models()["ltr"].feature_names == ("a", "b")
     with pytest.raises(RerankError, match=f"models.ltr: .*{message}"):
         load(text).load_models()

@@ -15,8 +15,8 @@ from rerank_server.api.v1 import rerank_pb2 as pb
 from rerank_server.api.v1.rerank_pb2_grpc import RerankServiceStub
 from rerank_server.core.errors import FeatureMismatchError, UnknownModelError
 from rerank_server.core.features.feature_set import FeatureSet
-from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import LEAF, NODE, Forest
+from rerank_server.core.trees.model import TreeModel
 from rerank_server.transport.grpc_server import SERVICE, serving
 
 
@@ -34,7 +34,7 @@ def reranker():
     features = FeatureSet.from_json(
         {"price": {"field": "offer.price"}, "named": {"overlap": "title"}}, "test"
     )
-    return Reranker({"ltr": Model(forest, features), "bare": Model(forest, ["x", "y"])})
+    return Reranker({"ltr": TreeModel(forest, features), "bare": TreeModel(forest, ["x", "y"])})
 
 
 @pytest.fixture(scope="module")
@@ -163,13 +163,13 @@ import numpy as np
 from numba.core import event
 from rerank_server import Client, Reranker
 from rerank_server.core.features.feature_set import FeatureSet
-from rerank_server.core.model import Model
+from rerank_server.core.trees.model import TreeModel
 from rerank_server.transport.grpc_server import serving
 from tests.forests import random_forest
 kinds = {"a": {"field": "a"}, "b": {"overlap": "t"}, "c": {"age": "d"}}
 kinds |= {"d": {"field": "t", "categorical": True}}
 forest = random_forest(np.random.default_rng(0), n_trees=4, n_leaves=400, n_features=4)
-with serving(Reranker(Model(forest, FeatureSet.from_json(kinds, "")))) as address, Client(address) as client:
+with serving(Reranker(TreeModel(forest, FeatureSet.from_json(kinds, "")))) as address, Client(address) as client:
     with event.install_recorder("numba:compiler_lock") as recorder:  # also taken to load from the cache
         for n in (0, 1, 200):
             client.rerank("a b", [{"a": 1, "t": "b", "d": "2020-01-01"}] * n, explain=True)

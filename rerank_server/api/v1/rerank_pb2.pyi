@@ -69,7 +69,7 @@ class Field(_message.Message):
     def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[Field.Kind, str]] = ..., counts: _Optional[bytes] = ..., numbers: _Optional[bytes] = ..., texts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
-    __slots__ = ("order", "scores", "query_id", "arm", "model", "model_version", "explanation")
+    __slots__ = ("order", "scores", "query_id", "arm", "model", "model_version", "explanation", "notes")
     ORDER_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     QUERY_ID_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,7 @@ class RerankResponse(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     EXPLANATION_FIELD_NUMBER: _ClassVar[int]
+    NOTES_FIELD_NUMBER: _ClassVar[int]
     order: bytes
     scores: bytes
     query_id: str
@@ -84,7 +85,8 @@ class RerankResponse(_message.Message):
     model: str
     model_version: str
     explanation: Explanation
-    def __init__(self, order: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., query_id: _Optional[str] = ..., arm: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ...) -> None: ...
+    notes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, order: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., query_id: _Optional[str] = ..., arm: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Explanation(_message.Message):
     __slots__ = ("features", "values", "contributions", "base")

@@ -40,6 +40,9 @@ class FeatureSet:
                 self._check_relative(name, definition.relative)
         self._bind = lru_cache(maxsize=16)(self._bind_columns)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FeatureSet.from_json, (self.to_json(), "features")
+
     def _check_relative(self, name: str, other: str) -> None:
         if other not in self.definitions:
             raise RerankError(

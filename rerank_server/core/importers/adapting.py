@@ -8,17 +8,17 @@ from typing import Literal
 from rerank_server.core.errors import FeatureMismatchError, RerankError, suggest
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.importers.nodes import with_features_moved, with_missing_as_zero
-from rerank_server.core.model import Model
+from rerank_server.core.trees.model import TreeModel
 
 
-def used_features(model: Model) -> list[str]:
+def used_features(model: TreeModel) -> list[str]:
     n_splits = model.forest.importance("splits")
     return [name for name, count in zip(model.feature_names, n_splits, strict=True) if count]
 
 
 def with_feature_names(
-    model: Model, names: Sequence[str], *, match: Literal["name", "position"] | None = None
-) -> Model:
+    model: TreeModel, names: Sequence[str], *, match: Literal["name", "position"] | None = None
+) -> TreeModel:
     """Return a model whose features are `names`, in that order.
 
     By default, features that the file names are matched by name, and those that it numbers by position.
@@ -50,16 +50,18 @@ def with_feature_names(
     definitions = dict.fromkeys(names) | {
         new: model.features.definitions[old] for old, new in renamed.items()
     }
-    return Model(replace(model.forest, nodes=nodes, n_features=len(names)), FeatureSet(definitions), facts)
+    return TreeModel(
+        replace(model.forest, nodes=nodes, n_features=len(names)), FeatureSet(definitions), facts
+    )
 
 
-def reading_missing_as_zero(model: Model) -> Model:
+def reading_missing_as_zero(model: TreeModel) -> TreeModel:
     """Return the model as it scores where a missing number is filled with 0."""
     forest = replace(model.forest, nodes=with_missing_as_zero(model.forest.nodes))
-    return Model(forest, model.features, model.facts | {"missing_as_zero": True})
+    return TreeModel(forest, model.features, model.facts | {"missing_as_zero": True})
 
 
-def with_definitions(model: Model, configured: FeatureSet) -> Model:
+def with_definitions(model: TreeModel, configured: FeatureSet) -> TreeModel:
     """Return the model with a config's definitions, which must hash a value only where it expects a hash."""
     features = model.features.defined_by(configured)
     if "imported_from" in model.facts:
@@ -69,4 +71,4 @@ def with_definitions(model: Model, configured: FeatureSet) -> Model:
                 raise FeatureMismatchError(f'it reads "{name}" as a number. Remove `categorical: true`')
             if name in expected - hashed:
                 raise FeatureMismatchError(f'it reads "{name}" as a category. Add `categorical: true`')
-    return Model(model.forest, features, model.facts)
+    return TreeModel(model.forest, features, model.facts)

@@ -11,7 +11,7 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.importers.lightgbm import read_lightgbm
 from rerank_server.core.importers.ltr_plugin import read_json_model
 from rerank_server.core.importers.ranklib import read_ranklib
-from rerank_server.core.model import Model
+from rerank_server.core.trees.model import TreeModel
 
 MAX_BYTES = 2**29
 
@@ -26,7 +26,7 @@ _REFUSED = {
 }
 
 
-def import_model(path: Path) -> Model:
+def import_model(path: Path) -> TreeModel:
     with path.open("rb") as stream:
         content = stream.read(MAX_BYTES + 1)
     if len(content) > MAX_BYTES:
@@ -52,7 +52,7 @@ def import_model(path: Path) -> Model:
     return model
 
 
-def _read(text: str) -> Model:
+def _read(text: str) -> TreeModel:
     if re.match(r"\s*tree[ \t]*\n", text):
         return read_lightgbm(text)
     if re.match(r"\s*(##|<ensemble|<!DOCTYPE)", text):

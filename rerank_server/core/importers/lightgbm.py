@@ -8,7 +8,6 @@ import numpy as np
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.importers.vocabulary import model_with_vocabularies
-from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import (
     CATEGORICAL,
     LEAF,
@@ -18,11 +17,12 @@ from rerank_server.core.trees.forest import (
     ZERO_IS_MISSING,
     Forest,
 )
+from rerank_server.core.trees.model import TreeModel
 
 _MISSING_NONE, _MISSING_ZERO = 0, 1
 
 
-def read_lightgbm(text: str) -> Model:
+def read_lightgbm(text: str) -> TreeModel:
     body, ending, trailer = text.partition("\nend of trees")
     # The trailer ends with the categories' names, so a file that lost it would be misread.
     if not ending or ("\nparameters:" in trailer and "\nend of parameters" not in trailer):

@@ -8,12 +8,12 @@ from rerank_server.core.importers.adapting import reading_missing_as_zero, with_
 from rerank_server.core.importers.ranklib import read_ranklib
 from rerank_server.core.importers.xgboost_dump import read_xgboost_dump
 from rerank_server.core.importers.xgboost_saved import read_xgboost_saved
-from rerank_server.core.model import Model
+from rerank_server.core.trees.model import TreeModel
 
 _TYPES = ("model/ranklib", "model/xgboost+json", "model/xgboost+json+raw")
 
 
-def read_json_model(written: Any) -> Model:
+def read_json_model(written: Any) -> TreeModel:
     names = None
     while isinstance(written, dict) and (inner := written.get("_source") or written.get("model")):
         if "feature_set" in written:
@@ -35,7 +35,7 @@ def read_json_model(written: Any) -> Model:
     return with_feature_names(model, names, match="position" if kind == "model/ranklib" else "name")
 
 
-def _read_xgboost(written: Any) -> Model:
+def _read_xgboost(written: Any) -> TreeModel:
     match written:
         case list():
             return read_xgboost_dump(written)

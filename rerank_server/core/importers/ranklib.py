@@ -7,13 +7,13 @@ import numpy as np
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.importers.nodes import Node, flatten, numbered_names, with_missing_as_zero
-from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import Forest
+from rerank_server.core.trees.model import TreeModel
 
 _ALGORITHMS = ("lambdamart", "mart", "random forests")
 
 
-def read_ranklib(text: str) -> Model:
+def read_ranklib(text: str) -> TreeModel:
     heading = re.match(r"\s*##(.*)", text)
     algorithm = heading[1].strip() if heading else "LambdaMART"
     if algorithm.lower() not in _ALGORITHMS:
@@ -39,7 +39,7 @@ def read_ranklib(text: str) -> Model:
     n_features = 1 + max([0, *(int(tree["feature"].max()) for tree in trees)])
     names = numbered_names(n_features, start=1)
     facts = {"imported_from": f"RankLib {algorithm}", "open_ended": True}
-    return Model(Forest.from_trees(trees, n_features=n_features), names, facts)
+    return TreeModel(Forest.from_trees(trees, n_features=n_features), names, facts)
 
 
 def _read_split(split: ElementTree.Element) -> tuple[Node, list[ElementTree.Element]]:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.model import Model
 from rerank_server.core.tables import category_code
 from rerank_server.core.trees.forest import CATEGORICAL, Forest
+from rerank_server.core.trees.model import TreeModel
 
 
 def model_with_vocabularies(
     forest: Forest, names: Sequence[str], vocabularies: Mapping[int, Sequence[Any]], facts: dict[str, Any]
-) -> Model:
+) -> TreeModel:
     """Make splits list each category's hash, which is how text reaches a tree, beside its number.
 
     Args:
@@ -38,7 +38,7 @@ def model_with_vocabularies(
         nodes["first_category"][at], nodes["n_categories"][at] = len(categories), len(listed)
         categories += listed
     forest = replace(forest, nodes=nodes, categories=np.array(categories, np.int32))
-    return Model(forest, names, facts | {"categorical": [names[feature] for feature in vocabularies]})
+    return TreeModel(forest, names, facts | {"categorical": [names[feature] for feature in vocabularies]})
 
 
 def _aliases(name: str, words: Sequence[Any]) -> list[tuple[int, int]]:

@@ -13,11 +13,11 @@ from rerank_server.core.importers.nodes import (
     numbered_names,
     with_features_moved,
 )
-from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import MISSING_RIGHT, Forest
+from rerank_server.core.trees.model import TreeModel
 
 
-def read_xgboost_dump(dump: list[Any]) -> Model:
+def read_xgboost_dump(dump: list[Any]) -> TreeModel:
     """A dump names only the features that it uses: "f0", "f1" keep their places, and others are sorted."""
     if not dump:
         raise RerankError("the XGBoost dump has no trees")
@@ -56,4 +56,6 @@ def read_xgboost_dump(dump: list[Any]) -> Model:
     positions = [position_of[name] for name in used]
     trees = [with_features_moved(tree, positions) for tree in trees]
     forest = Forest.from_trees(trees, n_features=len(names), categories=categories)
-    return Model(forest, names, {"imported_from": "XGBoost dump", "categorical": [], "open_ended": numbered})
+    return TreeModel(
+        forest, names, {"imported_from": "XGBoost dump", "categorical": [], "open_ended": numbered}
+    )

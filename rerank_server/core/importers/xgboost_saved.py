@@ -10,8 +10,8 @@ import numpy as np
 from rerank_server.core.errors import RerankError
 from rerank_server.core.importers.nodes import Node, below, category_split, flatten, numbered_names
 from rerank_server.core.importers.vocabulary import model_with_vocabularies
-from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import MISSING_RIGHT, Forest
+from rerank_server.core.trees.model import TreeModel
 
 # `base_score` is saved on the scale of the objective's output.
 _LINKS: dict[str, Callable[[float], float]] = {
@@ -23,7 +23,7 @@ _LINKS: dict[str, Callable[[float], float]] = {
 }
 
 
-def read_xgboost_saved(saved: dict[str, Any]) -> Model:
+def read_xgboost_saved(saved: dict[str, Any]) -> TreeModel:
     learner = saved["learner"]
     booster, shape = learner["gradient_booster"], learner["learner_model_param"]
     objective = learner["objective"]["name"]

@@ -78,11 +78,8 @@ def _check_fields(cluster: Cluster, config: Config) -> None:
         for path in fields_in(template):
             if not fnmatch.filter(types, path) and "flat_object" not in types.get(path.partition(".")[0], ()):
                 raise unknown(where, path)
-    for name, definition in config.features.items():
-        if (read := definition.reads()) is None:
-            continue
-        path, kind = read
-        found, where = types.get(path, set()), f"features.{name}"
+    for where, (path, kind) in config.fields_to_read:
+        found = types.get(path, set())
         if not found and not _is_in_source(cluster, path):
             raise unknown(where, path)
         if advice := _wrong_type_advice(path, kind, found):

@@ -25,6 +25,7 @@ from rerank_trainer.cluster.pipeline import logging_pipeline
 from rerank_trainer.cluster.resuming import KeptBatches
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.parquet import further_labels_of
 from rerank_trainer.judgments import Dropped, Judgments
 
 NO_TEXT = "the query has no text to search for"
@@ -114,6 +115,7 @@ def log_features(
         doc_ids=rows["doc_id"].to_numpy(),
         first_stage_scores=found.scores[rows["index"].to_numpy()],
         weights=rows["weight"].fill_null(1).to_numpy() if "weight" in rows.columns else None,
+        further_labels=further_labels_of(rows),
         categorical=config.feature_set.categorical,
         provenance={**provenance, "logged_at_ms": now_ms, **_facts_by_query(table, absent, queries)},
     )

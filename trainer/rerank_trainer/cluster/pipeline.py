@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -12,13 +13,15 @@ from rerank_trainer.cluster.checks import check_cluster
 from rerank_trainer.cluster.connection import Cluster
 
 
-def _pipeline(features: FeatureSet, window: int, response_options: dict[str, Any]) -> dict[str, Any]:
+def _pipeline(
+    features: FeatureSet, fields: Iterable[tuple[str, str]], window: int, response_options: dict[str, Any]
+) -> dict[str, Any]:
     request_options = {
         "window": window,
         "queries": [
             {"column": column, "template": template} for column, template in features.queries.items()
         ],
-        "fields": [{"path": path, "kind": kind} for path, kind in features.fields],
+        "fields": [{"path": path, "kind": kind} for path, kind in dict.fromkeys(fields)],
     }
     return {
         "request_processors": [{"grpc_rerank": request_options}],
@@ -27,7 +30,7 @@ def _pipeline(features: FeatureSet, window: int, response_options: dict[str, Any
 
 
 def logging_pipeline(features: FeatureSet, window: int) -> dict[str, Any]:
-    return _pipeline(features, window, {"log": True})
+    return _pipeline(features, features.fields, window, {"log": True})
 
 
 def deployment(config: Config, address: str) -> dict[str, Any]:
@@ -38,7 +41,7 @@ def deployment(config: Config, address: str) -> dict[str, Any]:
     return {
         "/_cluster/settings": {"persistent": {f"grpc_rerank.servers.{server}.address": address}},
         f"/_search/pipeline/{quote(config.pipeline_name)}": _pipeline(
-            config.feature_set, config.pipeline.window, options
+            config.feature_set, [read for _, read in config.fields_to_read], config.pipeline.window, options
         ),
     }
 
@@ -54,8 +57,9 @@ def server_address(config: Config) -> str:
 
 def deploy(cluster: Cluster, config: Config, address: str) -> None:
     """Point the nodes at the server, and create or replace the pipeline. Nothing changes if a check fails."""
-    config.require("features")
     models = config.load_models()
+    if models:
+        config.require("features")
     version = check_cluster(cluster, config)
     for name, model in models.items():
         trained_on = model.facts.get("opensearch_version", version)

@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+# Starts the name of a file's column of further labels.
+LABEL_PREFIX = "label."
+
 
 @dataclass(frozen=True)
 class RankingDataset:
@@ -21,6 +24,7 @@ class RankingDataset:
         doc_ids: [n_rows] texts, where known.
         first_stage_scores: float32[n_rows], where known.
         weights: float64[n_rows], how much each judgment counts; None means equally.
+        further_labels: float64[n_rows] by name, such as "purchase". NaN is unknown.
         categorical: Names of the features whose values are category codes.
         provenance: JSON facts about how the features were logged (their definitions, the OpenSearch
             version). It travels through feature files into the model; empty for other tools' files.
@@ -35,6 +39,7 @@ class RankingDataset:
     doc_ids: np.ndarray | None = None
     first_stage_scores: np.ndarray | None = None
     weights: np.ndarray | None = None
+    further_labels: dict[str, np.ndarray] = field(default_factory=dict)
     categorical: tuple[str, ...] = ()
     provenance: dict[str, Any] = field(default_factory=dict)
 
@@ -98,6 +103,7 @@ class RankingDataset:
     def _with_rows(self, rows: np.ndarray, sizes: np.ndarray) -> "RankingDataset":
         per_row = ("features", "labels", "doc_ids", "first_stage_scores", "weights")
         taken = {name: values[rows] for name in per_row if (values := getattr(self, name)) is not None}
+        taken["further_labels"] = {name: values[rows] for name, values in self.further_labels.items()}
         return replace(self, offsets=np.r_[0, np.cumsum(sizes)].astype(np.int64), **taken)
 
 
@@ -105,6 +111,6 @@ def fingerprint(parts: Sequence[RankingDataset], *settings: object) -> str:
     """Return a hash of all that a learner reads."""
     digest = hashlib.sha256(repr((settings, parts[0].feature_names, parts[0].categorical)).encode())
     for part in parts:
-        for array in (part.features, part.labels, part.offsets, part.weights):
+        for array in (part.features, part.labels, part.offsets, part.weights, *part.further_labels.values()):
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
     return digest.hexdigest()[:32]

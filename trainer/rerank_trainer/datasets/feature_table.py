@@ -9,9 +9,9 @@ from rerank_server.core.errors import RerankError
 from rerank_trainer.datasets.columns import fold, no_column
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.file_header import KEY
-from rerank_trainer.datasets.parquet import our_dataset
+from rerank_trainer.datasets.parquet import further_labels_of, our_dataset
 from rerank_trainer.datasets.table_files import read_table
-from rerank_trainer.datasets.tables import Table, TableOptions
+from rerank_trainer.datasets.tables import TRUTH, Table, TableOptions
 
 # Row numbers would give the label away in a file that is sorted by it.
 _NOT_FEATURES = {"", "unnamed0", "index", "indexlevel0", "id", "uid", "split", "fold"}
@@ -30,10 +30,13 @@ def read_feature_table(path: Path, options: TableOptions) -> RankingDataset:
         raise no_column(path, columns, "label")
     if table.frame.is_empty():
         raise RerankError(f"{path} has no rows. Check the step that wrote it.")
+    further = table.label_columns(label)
     others = [
-        name for name in columns if name not in (qid, query, doc, label) and fold(name) not in _NOT_FEATURES
+        name
+        for name in columns
+        if name not in (qid, query, doc, label, *further) and fold(name) not in _NOT_FEATURES
     ]
-    comma = table.uses_decimal_comma([label, *others], options.decimal_comma)
+    comma = table.uses_decimal_comma([label, *further, *others], options.decimal_comma)
     qids, labels = table.ids(qid), table.numbers(label, decimal_comma=comma)[0]
     table.refuse(qids.is_null(), qid, "every row needs its query")
     table.refuse(~labels.is_finite().fill_null(False), label, "expected a number. Remove the unjudged rows")
@@ -46,6 +49,7 @@ def read_feature_table(path: Path, options: TableOptions) -> RankingDataset:
         list(features),
         queries=None if query is None else table.text(query).to_numpy(),
         doc_ids=None if doc is None else table.ids(doc).fill_null("").to_numpy(),
+        further_labels=further_labels_of(pl.DataFrame(table.further_labels(further, decimal_comma=comma))),
         provenance={"ignored_columns": texts} if texts else {},
     )
 
@@ -56,9 +60,7 @@ def _feature(table: Table, name: str, decimal_comma: bool) -> np.ndarray | None:
     if not (dtype.is_numeric() or dtype in (pl.String, pl.Boolean, pl.Null)):
         return None
     numbers, words = table.numbers(name, decimal_comma=decimal_comma)
-    truth = words.str.to_lowercase().replace_strict(
-        {"true": 1.0, "false": 0.0}, default=None, return_dtype=pl.Float64
-    )
+    truth = words.str.to_lowercase().replace_strict(TRUTH, default=None, return_dtype=pl.Float64)
     numbers, bad = numbers.fill_null(truth), words.is_not_null() & truth.is_null()
     if bad.sum() > numbers.count():
         return None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.dataset import LABEL_PREFIX, RankingDataset
 from rerank_trainer.datasets.file_header import KEY, FileHeader, damaged
 
 _PREFIX = "feature."  # so that a feature may be called "label" or "weight"
@@ -26,10 +26,19 @@ def write_parquet(dataset: RankingDataset, path: Path) -> None:
             column = pl.Series(name, values.tolist(), dtype, strict=False)
             columns.append(column.gather(query_of_row) if field == "queries" else column)
     columns.append(pl.Series("label", dataset.labels))
+    columns += [pl.Series(LABEL_PREFIX + name, values) for name, values in dataset.further_labels.items()]
     columns += [
         pl.Series(_PREFIX + name, dataset.features[:, n]) for n, name in enumerate(dataset.feature_names)
     ]
     pl.DataFrame(columns).write_parquet(path, metadata={KEY: FileHeader.of(dataset).to_json()})
+
+
+def further_labels_of(frame: pl.DataFrame) -> dict[str, np.ndarray]:
+    return {
+        column.name.removeprefix(LABEL_PREFIX): column.cast(pl.Float64).to_numpy(writable=True)
+        for column in frame
+        if column.name.startswith(LABEL_PREFIX)
+    }
 
 
 def our_dataset(frame: pl.DataFrame, header_json: str, path: Path) -> RankingDataset:
@@ -44,6 +53,7 @@ def our_dataset(frame: pl.DataFrame, header_json: str, path: Path) -> RankingDat
             for field, (name, dtype) in _OPTIONAL.items()
             if name in frame.columns
         }
+        optional["further_labels"] = further_labels_of(frame)
     except (pl.exceptions.PolarsError, ValueError) as error:
         raise damaged(path, "its columns are not those that its header names") from error
     if frame["query_id"].has_nulls() or not np.isfinite(labels).all():

@@ -9,8 +9,10 @@ import polars as pl
 from rerank_server.core.errors import RerankError
 from rerank_server.core.parsing import parse_date
 from rerank_trainer.datasets.columns import KNOWN_NAMES, Role, find_column, fold
+from rerank_trainer.datasets.dataset import LABEL_PREFIX
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
+TRUTH = {"true": 1.0, "false": 0.0}
 
 _WITH_POINT = r"^[-+]?([1-9]\d{0,2}(,\d{3})+|\d*)(\.\d*)?(e[-+]?\d+)?$"
 _WITH_COMMA = r"^[-+]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?(e[-+]?\d+)?$"
@@ -120,6 +122,22 @@ class Table:
         frame = frame.with_columns(number=number.fill_nan(None))
         other = pl.when(pl.col("number").is_null() & ~cell.is_in(MISSING)).then(text)
         return frame["number"], frame.select(other).to_series()
+
+    def label_columns(self, *main: str) -> list[str]:
+        """Return the columns named label.NAME, but for the `main` ones."""
+        return [
+            name for name in self.frame.columns if name.lower().startswith(LABEL_PREFIX) and name not in main
+        ]
+
+    def further_labels(self, names: Sequence[str], *, decimal_comma: bool) -> list[pl.Series]:
+        labels = []
+        for name in names:
+            numbers, words = self.numbers(name, decimal_comma=decimal_comma)
+            truth = words.str.to_lowercase().replace_strict(TRUTH, default=None, return_dtype=pl.Float64)
+            bad = (words.is_not_null() & truth.is_null()) | numbers.is_infinite()
+            self.refuse(bad, name, "expected a number, or an empty cell where it is unknown")
+            labels.append(numbers.fill_null(truth).alias(name.lower()))
+        return labels
 
     def uses_decimal_comma(self, names: Sequence[str], stated: bool | None) -> bool:
         """Tell from the columns' numbers whether "1,250" is about one or over a thousand."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from rerank_server.config import FIRST_STAGE
 from rerank_server.core.errors import RerankError
+from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_trainer.evaluation.metrics import Metric
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rerank_server.config import FIRST_STAGE, Config
+from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
 from rerank_server.core.model import Model
+from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search
 from rerank_trainer.datasets.dataset import RankingDataset

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rerank_server.config import FIRST_STAGE
 from rerank_server.core.model import Model
+from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.matching import columns_for
@@ -63,7 +63,7 @@ def rank_rows(
 
 
 def score_rows(dataset: RankingDataset, model: Model) -> np.ndarray:
-    return model.score(columns_for(dataset, model))
+    return model.score_lists(columns_for(dataset, model), dataset.offsets)[:, 0]
 
 
 def rank_offline(

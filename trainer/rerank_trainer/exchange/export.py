@@ -6,7 +6,7 @@ from typing import Any
 
 from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.importers.adapting import used_features
-from rerank_server.core.model import Model
+from rerank_server.core.trees.model import TreeModel
 from rerank_trainer.exchange.feature_views import check_expressible, ltr_feature
 from rerank_trainer.exchange.plugin_trees import MissingRule, Split, Tree, plugin_trees
 from rerank_trainer.exchange.writers import write_ranklib, write_xgboost_dump, write_xgboost_saved
@@ -40,7 +40,7 @@ class Export:
 
 
 def export_model(
-    model: Model,
+    model: TreeModel,
     format: str,
     *,
     name: str,

@@ -7,8 +7,8 @@ import numpy as np
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.importers.nodes import Node, below
-from rerank_server.core.model import Model
 from rerank_server.core.trees.forest import CATEGORICAL, LEAF, MISSING_RIGHT, NEAR_ZERO, ZERO_IS_MISSING
+from rerank_server.core.trees.model import TreeModel
 from rerank_trainer.exchange.feature_views import HIGH, View
 
 # "views": our own feature set leaves no value missing. "never": the user vouches for the same.
@@ -33,7 +33,7 @@ class Split:
 Tree = Split | float
 
 
-def plugin_trees(model: Model, rule: MissingRule) -> tuple[list[Tree], float]:
+def plugin_trees(model: TreeModel, rule: MissingRule) -> tuple[list[Tree], float]:
     """Return the trees, and what they add to every score so that none is negative."""
     forest, rewriter = model.forest, _Rewriter(model, rule)
     # With no negative leaf, no rounding can bring a sum below zero.
@@ -46,7 +46,7 @@ def plugin_trees(model: Model, rule: MissingRule) -> tuple[list[Tree], float]:
 
 
 class _Rewriter:
-    def __init__(self, model: Model, rule: MissingRule) -> None:
+    def __init__(self, model: TreeModel, rule: MissingRule) -> None:
         self._names, self._rule = model.feature_names, rule
         self._n_nodes_left = len(model.forest.nodes) + MAX_ADDED_NODES
 

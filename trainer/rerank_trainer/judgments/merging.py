@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import polars as pl
 
 from rerank_server.core.errors import RerankError
+from rerank_trainer.datasets.dataset import LABEL_PREFIX
 from rerank_trainer.judgments.grades import resolve_words
 from rerank_trainer.judgments.source import CONTEXT_PREFIX, Source
 
@@ -33,7 +34,7 @@ class Judgments:
         table: One row per `query_id` and `doc_id`, in order of first appearance. `query_id` is the file's
             id, or else the text. `query` is null where no text is known. `grade` is finite, on the source's
             scale. `where` cites the row's first appearance. `weight` and `split` (train, valid, test or
-            null), `time_ms` and `context.KEY` columns are present if a source has them.
+            null), `time_ms`, `context.KEY` and `label.NAME` columns are present if a source has them.
         sources: Each file, and how it was understood.
         words: The grade that each word was given.
     """
@@ -71,7 +72,8 @@ def merge(sources: Sequence[Source], grade_map: Mapping[str, float] | None = Non
     rows = _separate_contexts(_identify_queries(rows), context)
     first = drop(rows, MERGED, ~pl.struct("query_id", "doc_id").is_first_distinct())
     table = average(rows) if first.height < rows.height else rows
-    optional = [name for name in ("weight", "split", "time_ms", *context) if name in table.columns]
+    further = [name for name in table.columns if name.startswith(LABEL_PREFIX)]
+    optional = [name for name in ("weight", "split", "time_ms", *context, *further) if name in table.columns]
     table = table.select("query_id", "query", "doc_id", "grade", *optional, "where")
     if "weight" in optional:
         table = table.with_columns(pl.col("weight").fill_null(1.0))

@@ -25,7 +25,8 @@ def table_source(table: Table, options: TableOptions) -> Source:
     )
     # After its rating, Quepid's detailed export has the documents' own fields, which may be called anything.
     weight, split = (None, None) if "Case ID" in columns else (table.find("weight"), table.find("split"))
-    comma = table.uses_decimal_comma([*grades, *filter(None, [weight])], options.decimal_comma)
+    further = table.label_columns(*grades)
+    comma = table.uses_decimal_comma([*grades, *further, *filter(None, [weight])], options.decimal_comma)
     if weight is not None and weight not in grades:
         weights, words = table.numbers(weight, decimal_comma=comma)
         bad = words.is_not_null() | (weights < 0) | weights.is_infinite()
@@ -39,13 +40,16 @@ def table_source(table: Table, options: TableOptions) -> Source:
     rows = rows.with_columns(
         table.text(name).alias(CONTEXT_PREFIX + name.partition(".")[2]) for name in context
     )
+    rows = rows.with_columns(table.further_labels(further, decimal_comma=comma))
     rated = [table.numbers(name, decimal_comma=comma) for name in grades]
     rows = pl.concat(rows.with_row_index().with_columns(grade=grade, word=word) for grade, word in rated)
     if len(grades) > 1:  # each filled cell is a judgment, and a row with none is one unjudged row
         filled = pl.col("grade").is_not_null() | pl.col("word").is_not_null()
         unjudged = ~filled.any().over("index") & pl.col("index").is_first_distinct()
         rows = rows.filter(filled | unjudged).sort("index", maintain_order=True)
-    used = ", ".join(name for name in (query_id, query, doc, *grades, weight, split, time, *context) if name)
+    used = ", ".join(
+        name for name in (query_id, query, doc, *grades, weight, split, time, *context, *further) if name
+    )
     return Source(f"{table.path} ({table.format}; columns {used})", rows.drop("index"))
 
 

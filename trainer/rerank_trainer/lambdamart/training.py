@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.model import Model
 from rerank_server.core.model_store import load_model, save_model
 from rerank_server.core.trees.forest import LEAF, Forest
+from rerank_server.core.trees.model import TreeModel
 from rerank_trainer.datasets.dataset import RankingDataset, fingerprint
 from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.matching import columns_for, features_of
@@ -40,7 +40,7 @@ class RunOptions:
     """
 
     n_jobs: int | None = None
-    init_model: Model | None = None
+    init_model: TreeModel | None = None
     checkpoint: Path | None = None
     progress: Callable[[int], None] = lambda n_trees: None
 
@@ -50,7 +50,7 @@ def train_lambdamart(
     valid: RankingDataset | None = None,
     params: Params | None = None,
     options: RunOptions | None = None,
-) -> Model:
+) -> TreeModel:
     """Stop where `valid` is best. With neither it nor `n_estimators`, a trial run finds that point first."""
     options, features = options or RunOptions(), features_of(train)
     reader = options.init_model or features
@@ -99,7 +99,7 @@ def train_lambdamart(
         "history": history,
         "seen_queries": pack_keys(np.concatenate([*keys, keys_seen_in_training(inherited)])),
     }
-    return Model(
+    return TreeModel(
         _joined(options.init_model.forest, forest) if options.init_model else forest, features, facts
     )
 
@@ -126,7 +126,7 @@ class _Run:
         def save() -> None:
             n_trees = min(len(trees), len(history)) if len(parts) > 1 else len(trees)
             if checkpoint and n_trees:
-                save_model(Model(forest_of(n_trees), names, {"history": history[:n_trees]}), checkpoint)
+                save_model(TreeModel(forest_of(n_trees), names, {"history": history[:n_trees]}), checkpoint)
 
         n_threads = self._n_threads(parts[0])
         booster, n_rounds, saved_at = (

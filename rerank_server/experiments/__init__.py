@@ -1,0 +1,1 @@
+"""Live experiments: arms, weight policies, and the log of impressions and events."""

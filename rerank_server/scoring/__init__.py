@@ -1,0 +1,1 @@
+"""Scorers: each kind of thing that can give a request's candidates their scores."""

@@ -1,0 +1,46 @@
+"""What the reranker asks of every kind of model."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from rerank_server.core.request import Explanation, RankRequest
+
+
+class Scores(NamedTuple):
+    """Arrays follow the request's order, and are finite float32.
+
+    Attributes:
+        values: Higher is better, on the scorer's own scale.
+        heads: A multi-task model's score by task.
+        explanation: Given if the request asks and the scorer can.
+        notes: What the caller should know, such as that a deadline cut the work short.
+    """
+
+    values: np.ndarray
+    heads: Mapping[str, np.ndarray] = MappingProxyType({})
+    explanation: Explanation | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Scorer(Protocol):
+    """Safe to share between threads."""
+
+    @property
+    def version(self) -> str:
+        """A short hash of all that decides a score."""
+
+    @property
+    def heads(self) -> tuple[str, ...]:
+        """The keys of `Scores.heads`."""
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a request takes milliseconds. Such requests queue apart from the rest."""
+
+    def score(self, request: RankRequest) -> Scores: ...
+
+    def warm_up(self) -> None:
+        """Load or compile all that a request can reach."""
