@@ -1,50 +1,99 @@
 """`rerank serve`."""
 
+import os
+import signal
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
-
-from cyclopts import Parameter, validators
+from typing import TYPE_CHECKING, Any
 
 from rerank_cli.commands.judgments import DEFAULT_CONFIG
 from rerank_cli.output import JsonFlag, print_json, say
+from rerank_server.core.errors import RerankError
+
+if TYPE_CHECKING:
+    from rerank_server.core.server_settings import ServerConfig
+
+TOKEN_VARIABLE = "RERANK_TOKEN"
 
 
 def serve(
     *,
     config: Path | None = None,
-    model: Path | None = None,
+    model: str | None = None,
     host: str | None = None,
-    grpc_port: Annotated[int | None, Parameter(validator=validators.Number(gte=0, lte=65535))] = None,
-    threads: Annotated[int, Parameter(validator=validators.Number(gte=1, lte=1024))] = 4,
+    grpc_port: int | None = None,
+    http_port: int | None = None,
+    workers: int | None = None,
+    threads: int | None = None,
     json: JsonFlag = False,
 ) -> None:
-    """Serve models over gRPC, until SIGINT or SIGTERM.
+    """Serve models until SIGINT or SIGTERM. SIGHUP loads the config and the models again.
+
+    An option that is left out comes from the config's `server` section.
 
     Args:
         config: The rerank.yaml whose models to serve.
-        model: One model's folder or file, in place of the config's models.
-        host: Address to listen on; by default the config's, or else 127.0.0.1.
-        grpc_port: Port to listen on; by default the config's, or else 50051. 0 takes a free one.
-        threads: How many requests are scored at once.
+        model: One model's folder, file or hub name, in place of the config's models.
+        host: Address to listen on; by default 127.0.0.1. Any other needs a token or mutual TLS.
+        grpc_port: By default 50051. 0 takes a free one.
+        http_port: Also serve HTTP, on this port.
+        workers: Processes that share the ports; by default 1.
+        threads: How many requests a worker scores at once; by default 4.
     """
-    from rerank_server.config import Config, load_config
-    from rerank_server.reranker import Reranker
-    from rerank_server.transport.grpc_server import serving
+    from rerank_server.transport.access import check_exposure
+    from rerank_server.transport.logs import log_as_json
+    from rerank_server.transport.plan import Plan
 
-    settings = Config() if model and not config else load_config(config or DEFAULT_CONFIG)
-    reranker = Reranker(model or settings.load_models())
-    port = settings.server.grpc_port if grpc_port is None else grpc_port
-    with (
-        suppress(KeyboardInterrupt),
-        serving(reranker, host=host or settings.server.host, port=port, threads=threads) as address,
-    ):
+    config = config or (None if model else DEFAULT_CONFIG)
+    flags = {
+        "host": host,
+        "grpc_port": grpc_port,
+        "http_port": http_port,
+        "workers": workers,
+        "threads": threads,
+    }
+    plan = Plan(config, model, server_settings(config, flags))
+    check_exposure(plan.settings)
+    log_as_json()
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    server: Any
+    if plan.settings.workers > 1:
+        from rerank_server.transport.supervisor import Supervisor
+
+        server = Supervisor(plan)
+    else:
+        from rerank_server.transport.worker import Worker
+
+        server = Worker(plan)
+
+    def reload() -> None:
+        with suppress(RerankError):  # the log has it
+            server.reload()
+
+    with suppress(KeyboardInterrupt), server.running() as (grpc, http, models):
+        if hasattr(signal, "SIGHUP"):
+            signal.signal(signal.SIGHUP, lambda *_: threading.Thread(target=reload, daemon=True).start())
         if json:
-            print_json({"grpc": address, "models": list(reranker.models)})
+            print_json({"grpc": grpc, "http": http, "models": list(models)})
         else:
-            say(f"Serving {', '.join(reranker.models)} over gRPC at {address}.")
+            say(f"Serving {', '.join(models)} over gRPC at {grpc}{f', and at {http}' if http else ''}.")
         wait_for_signal()
+
+
+def server_settings(config: Path | None, flags: dict[str, Any]) -> "ServerConfig":
+    """Flags win over the config, and the config's token over the environment's."""
+    from pydantic import TypeAdapter
+
+    from rerank_server.config import load_config
+    from rerank_server.core.server_settings import ServerConfig
+    from rerank_server.core.validation import validated
+
+    written = dict(load_config(config).server.resolved(config.parent)) if config else {}
+    written["token"] = written.get("token") or os.environ.get(TOKEN_VARIABLE) or None
+    given = {name: value for name, value in flags.items() if value is not None}
+    return validated(TypeAdapter(ServerConfig), written | given, "The server's options")
 
 
 def wait_for_signal() -> None:

@@ -1,67 +1,108 @@
-"""The gRPC service, with health checks and reflection."""
+"""The gRPC server, with health checks and reflection."""
 
-import logging
-import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rerank_server.api.v1 import rerank_pb2, rerank_pb2_grpc
-from rerank_server.core.errors import FeatureMismatchError, RerankError, UnknownModelError
+from rerank_server.core.errors import RerankError
+from rerank_server.core.server_settings import ServerConfig, join_address
 from rerank_server.core.wire import MAX_MESSAGE_BYTES, decode_request, encode_ranking
 from rerank_server.reranker import Reranker
+from rerank_server.transport.access import NO_TOKEN, bind, check_exposure, has_token
+from rerank_server.transport.admission import BUSY, OverloadedError
+from rerank_server.transport.failures import AccessError, Failure
+from rerank_server.transport.grpc_events import add_event_service
+from rerank_server.transport.service import DRAIN_SECONDS, Service
 
 SERVICE = rerank_pb2.DESCRIPTOR.services_by_name["RerankService"].full_name
-DRAIN_SECONDS = 5
-# Error text travels as metadata, and too much of that turns into another error.
-MAX_ERROR_CHARACTERS = 1000
-
-_STATUS = {
-    UnknownModelError: grpc.StatusCode.NOT_FOUND,
-    FeatureMismatchError: grpc.StatusCode.FAILED_PRECONDITION,
-}
-_log = logging.getLogger(__name__)
+_HEALTH = f"/{health.SERVICE_NAME}/"
 
 
-class _Service(rerank_pb2_grpc.RerankServiceServicer):
-    def __init__(self, reranker: Reranker) -> None:
-        self._reranker = reranker
+class _Servicer(rerank_pb2_grpc.RerankServiceServicer):
+    def __init__(self, service: Service) -> None:
+        self._service = service
 
-    def Rerank(
-        self, request: rerank_pb2.RerankRequest, context: grpc.ServicerContext
-    ) -> rerank_pb2.RerankResponse:
-        try:
-            return encode_ranking(self._reranker.rank(decode_request(request)))
-        except RerankError as error:
-            context.abort(
-                _STATUS.get(type(error), grpc.StatusCode.INVALID_ARGUMENT), str(error)[:MAX_ERROR_CHARACTERS]
-            )
-        except Exception:
-            _log.exception("A request failed")
-            context.abort(grpc.StatusCode.INTERNAL, "The server failed. Its log has the cause.")
+    def Rerank(self, request: rerank_pb2.RerankRequest, context: grpc.ServicerContext) -> Any:
+        deadline = time.monotonic() + context.time_remaining()
+        reply = self._service.answer("grpc", lambda: decode_request(request, deadline), encode_ranking)
+        if isinstance(reply, Failure):
+            context.abort(reply.grpc_status, reply.message)
+        return reply
+
+
+class _Door(grpc.ServerInterceptor):
+    """Turns a call away before its message is read, and before it can join the queue."""
+
+    def __init__(self, service: Service, side_pool: ThreadPoolExecutor) -> None:
+        self._service = service
+        self._unknown = _refusal(service, AccessError(NO_TOKEN), side_pool)
+        self._busy = _refusal(service, OverloadedError(BUSY), side_pool)
+
+    def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        settings = self._service.settings
+        if not details.method.startswith(_HEALTH):
+            if settings.token and not has_token(
+                settings, dict(details.invocation_metadata).get("authorization", "")
+            ):
+                return self._unknown
+            if self._service.pool.is_full:
+                return self._busy
+        return continuation(details)
+
+
+def _refusal(service: Service, error: RerankError, pool: ThreadPoolExecutor) -> Any:
+    def refuse(_: object, context: grpc.ServicerContext) -> None:
+        failure = service.fail("grpc", error)
+        context.abort(failure.grpc_status, failure.message)
+
+    refuse.experimental_thread_pool = pool  # type: ignore[attr-defined]
+    return grpc.stream_unary_rpc_method_handler(refuse)  # which, unlike a unary one, waits for no message
+
+
+class _Health(health.HealthServicer):
+    """Answers on a thread of its own, however long the queue of requests is."""
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        super().__init__(experimental_thread_pool=pool)
+
+        def check(request: object, context: grpc.ServicerContext) -> object:
+            return health.HealthServicer.Check(self, request, context)
+
+        check.experimental_thread_pool = pool  # type: ignore[attr-defined]
+        self.Check = check
 
 
 @contextmanager
-def serving(reranker: Reranker, *, host: str = "127.0.0.1", port: int = 0, threads: int = 4) -> Iterator[str]:
-    """Warm up, serve, and yield the address as host:port. Port 0 takes a free one. Leaving drains calls."""
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
-    with ThreadPoolExecutor(threads, thread_name_prefix="rerank") as pool:
-        server, checks = grpc.server(pool, options=options), health.HealthServicer()
-        rerank_pb2_grpc.add_RerankServiceServicer_to_server(_Service(reranker), server)
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+def grpc_listening(
+    service: Service, add_more: Callable[[grpc.Server], object] = lambda server: None
+) -> Iterator[str]:
+    """Serve, and yield the address as host:port. Leaving drains the calls."""
+    settings = service.settings
+    options = {
+        "grpc.so_reuseport": int(settings.workers > 1),
+        "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+        # Calls that Python has not even seen yet wait in gRPC's core, which can refuse them for free.
+        "grpc.server.max_pending_requests": settings.threads + settings.queue,
+        "grpc.server.max_pending_requests_hard_limit": 2 * (settings.threads + settings.queue),
+    }
+    with ThreadPoolExecutor(1) as refusals, ThreadPoolExecutor(1) as health_pool:
+        server = grpc.server(
+            service.pool, interceptors=[_Door(service, refusals)], options=[*options.items()]
+        )
+        rerank_pb2_grpc.add_RerankServiceServicer_to_server(_Servicer(service), server)
+        health_pb2_grpc.add_HealthServicer_to_server(checks := _Health(health_pool), server)
         checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-        _check_free(host, port)
-        reranker.warm_up()
-        name = f"[{host}]" if ":" in host else host
-        try:
-            address = f"{name}:{server.add_insecure_port(f'{name}:{port}')}"
-        except RuntimeError as error:
-            raise RerankError(f"Cannot listen on {name}:{port}. Choose another with --grpc-port.") from error
+        names = [SERVICE, *add_event_service(service, server), health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, server)
+        add_more(server)
+        address = join_address(settings.host, _open_port(server, settings))
         server.start()
         try:
             yield address
@@ -70,12 +111,29 @@ def serving(reranker: Reranker, *, host: str = "127.0.0.1", port: int = 0, threa
             server.stop(DRAIN_SECONDS).wait()
 
 
-def _check_free(host: str, port: int) -> None:
-    """gRPC would log its own lines and not say why it failed."""
+def _open_port(server: grpc.Server, settings: ServerConfig) -> int:
+    # gRPC would log its own lines, and not say why it failed.
+    bind(settings.host, settings.grpc_port, "--grpc-port", shared=settings.workers > 1).close()
+    address = join_address(settings.host, settings.grpc_port)
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0]
-        raise RerankError(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another with --host or --grpc-port."
-        ) from error
+        if not (tls := settings.tls):
+            return server.add_insecure_port(address)
+        pair, client_ca = (
+            (tls.key.read_bytes(), tls.cert.read_bytes()),
+            tls.client_ca and tls.client_ca.read_bytes(),
+        )
+        return server.add_secure_port(
+            address, grpc.ssl_server_credentials([pair], client_ca, bool(client_ca))
+        )
+    except RuntimeError as error:
+        raise RerankError(f"Cannot listen on {address}. Choose another with --grpc-port.") from error
+
+
+@contextmanager
+def serving(reranker: Reranker, *, port: int = 0, **settings: Any) -> Iterator[str]:
+    """Serve over gRPC from this process, with the given `server` settings. Port 0 takes a free one."""
+    check_exposure(server_settings := ServerConfig(grpc_port=port, **settings))
+    reranker.warm_up()
+    service = Service(reranker, server_settings)
+    with service.pool, grpc_listening(service) as address:
+        yield address

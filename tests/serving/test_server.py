@@ -169,7 +169,8 @@ from tests.forests import random_forest
 kinds = {"a": {"field": "a"}, "b": {"overlap": "t"}, "c": {"age": "d"}}
 kinds |= {"d": {"field": "t", "categorical": True}}
 forest = random_forest(np.random.default_rng(0), n_trees=4, n_leaves=400, n_features=4)
-with serving(Reranker(TreeModel(forest, FeatureSet.from_json(kinds, "")))) as address, Client(address) as client:
+reranker = Reranker(TreeModel(forest, FeatureSet.from_json(kinds, "")))
+with serving(reranker) as address, Client(address) as client:
     with event.install_recorder("numba:compiler_lock") as recorder:  # also taken to load from the cache
         for n in (0, 1, 200):
             client.rerank("a b", [{"a": 1, "t": "b", "d": "2020-01-01"}] * n, explain=True)

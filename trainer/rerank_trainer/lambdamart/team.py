@@ -5,7 +5,6 @@ pools abort under concurrent use or after a fork. So every thread runs the whole
 of the work, and they meet at barriers.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -25,10 +24,6 @@ from rerank_server.core.simd import address
 _SPACING = 16
 _SPINS_BEFORE_YIELD = 100_000
 _WORD = ir.IntType(64)
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def new_barrier(n_threads: int) -> np.ndarray:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rerank_server.core.cpus import usable_cpus
 from rerank_server.core.errors import RerankError
 from rerank_server.core.model_store import load_model, save_model
 from rerank_server.core.trees.forest import LEAF, Forest
@@ -20,7 +21,7 @@ from rerank_trainer.datasets.splits import keys_seen_in_training, pack_keys, que
 from rerank_trainer.lambdamart.booster import Booster
 from rerank_trainer.lambdamart.params import Params
 from rerank_trainer.lambdamart.stopping import best_n_trees, choose_validation, rounds_left
-from rerank_trainer.lambdamart.team import team, usable_cpus
+from rerank_trainer.lambdamart.team import team
 
 TREES_WITHOUT_VALIDATION = 300
 CHECKPOINT_SECONDS, _BATCH_SECONDS = 30, 0.2

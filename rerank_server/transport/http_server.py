@@ -1,0 +1,96 @@
+"""The HTTP server, on a thread beside gRPC's."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rerank_server.core.server_settings import ServerConfig, is_loopback, join_address
+from rerank_server.transport.access import NO_TOKEN, bind, has_token, tls_context
+from rerank_server.transport.failures import AccessError
+from rerank_server.transport.http_events import event_routes
+from rerank_server.transport.http_json import json_response
+from rerank_server.transport.http_rerank import rerank_routes
+from rerank_server.transport.service import DRAIN_SECONDS, Service
+from rerank_server.transport.telemetry import Counts, Exposition
+
+READY = "/ready"
+MAX_CONNECTIONS = 1024
+
+
+def _app(service: Service, all_counts: Callable[[], Mapping[int, Counts]]) -> ASGIApp:
+    async def ready(_: Request) -> Response:
+        return json_response({"ready": True})
+
+    def metrics(_: Request) -> Response:
+        return Response(generate_latest(Exposition(all_counts())), media_type=CONTENT_TYPE_LATEST)
+
+    routes = [
+        Route(READY, ready),
+        Route("/metrics", metrics),
+        *rerank_routes(service),
+        *event_routes(service),
+    ]
+    app = Starlette(routes=routes)
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        objection = None if scope["path"] == READY else _objection(service.settings, Headers(scope=scope))
+        answer = json_response(service.fail("http", AccessError(objection))) if objection else app
+        await answer(scope, receive, send)
+
+    return guarded
+
+
+def _objection(settings: ServerConfig, headers: Headers) -> str | None:
+    """Without a token, any page open in a browser on this machine could call a loopback port."""
+    if settings.token:
+        return None if has_token(settings, headers.get("authorization", "")) else NO_TOKEN
+    host = headers.get("host", "localhost")
+    if "origin" in headers and headers["origin"].partition("//")[2] != host:
+        return "A page of another site may not call this server. Send its requests through your application."
+    try:
+        is_local = is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        is_local = False
+    if not (is_local or settings.checks_callers):
+        return "Call this server as localhost or 127.0.0.1, or set server.token to use another name."
+    return None
+
+
+@contextmanager
+def http_listening(service: Service, all_counts: Callable[[], Mapping[int, Counts]]) -> Iterator[str]:
+    """Serve, and yield the URL. Leaving drains the requests."""
+    settings, tls = service.settings, service.settings.tls
+    config = uvicorn.Config(
+        _app(service, all_counts),
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        limit_concurrency=MAX_CONNECTIONS,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
+    config.load()
+    config.ssl = tls_context(tls) if tls else None
+    with bind(settings.host, settings.http_port or 0, "--http-port", shared=settings.workers > 1) as bound:
+        bound.listen(config.backlog)
+        url = f"{'https' if tls else 'http'}://{join_address(settings.host, bound.getsockname()[1])}"
+        server = uvicorn.Server(config)
+        (thread := threading.Thread(target=server.run, args=([bound.dup()],), name="http")).start()
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        thread.join()
