@@ -73,7 +73,7 @@ class Config(_Section):
 
     @cached_property
     def feature_set(self) -> FeatureSet:
-        return FeatureSet(self.features)
+        return FeatureSet(self.features, self.path.parent)
 
     @property
     def pipeline_name(self) -> str:
@@ -92,9 +92,13 @@ class Config(_Section):
     @property
     def fields_to_read(self) -> list[tuple[str, tuple[str, FieldKind]]]:
         """The document fields that the shard must send, each after the key that asks for it."""
-        features = [(f"features.{name}", kind.reads()) for name, kind in self.features.items()]
+        features = [
+            (f"features.{name}", read) for name, kind in self.features.items() for read in kind.all_reads()
+        ]
         models = [
-            (f"models.{name}", read) for name, each in self.models.items() for read in fields_read_by(each)
+            (f"models.{name}", read)
+            for name, each in self.models.items()
+            for read in fields_read_by(each, self.path.parent)
         ]
         return [(where, read) for where, read in features + models if read]
 

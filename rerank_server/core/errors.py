@@ -1,7 +1,8 @@
 """Errors that a user can mend. The CLI prints them without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RerankError(ValueError):
@@ -14,6 +15,19 @@ class UnknownModelError(RerankError):
 
 class FeatureMismatchError(RerankError):
     """A model needs a feature that its input lacks or defines otherwise."""
+
+
+class DeadlineError(RerankError):
+    """The work cannot end before the caller stops waiting."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Begin the message of any error in the block with the setting that it comes from."""
+    try:
+        yield
+    except RerankError as error:
+        raise type(error)(f"{where}: {error}") from error
 
 
 def suggest(wrong: str, choices: Iterable[str], *, limit: int = 12) -> str:

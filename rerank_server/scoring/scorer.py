@@ -1,6 +1,6 @@
 """What the reranker asks of every kind of model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
@@ -23,6 +23,15 @@ class Scores(NamedTuple):
     heads: Mapping[str, np.ndarray] = MappingProxyType({})
     explanation: Explanation | None = None
     notes: tuple[str, ...] = ()
+
+
+def working_deadline(request: RankRequest, now: float) -> float:
+    """Return when to stop scoring, so that the reply still arrives: 5 ms and a tenth of the time early."""
+    return now + 0.9 * (request.deadline - now) - 0.005
+
+
+def absence_notes(paths: Iterable[str]) -> tuple[str, ...]:
+    return tuple(f'No document has the field "{path}".' for path in dict.fromkeys(paths))
 
 
 class Scorer(Protocol):

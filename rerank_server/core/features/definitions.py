@@ -14,6 +14,7 @@ from rerank_server.core.parsing import parse_number
 from rerank_server.core.request import FieldKind, RankRequest
 from rerank_server.core.tables import category_code
 from rerank_server.core.templates import QueryTemplate
+from rerank_server.core.text.settings import TextSettings
 
 FieldPath = Annotated[str, Field(min_length=1, description="Dotted path in the document.")]
 DAY_MS = 86_400_000
@@ -23,6 +24,9 @@ class Definition(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=T
     def reads(self) -> tuple[str, FieldKind] | None:
         """Return the document field that the shard must send."""
         return None
+
+    def all_reads(self) -> list[tuple[str, FieldKind]]:
+        return [read] if (read := self.reads()) else []
 
     def compute(self, request: RankRequest) -> np.ndarray | float:
         """Return a value per candidate, or one for all. Missing is NaN."""
@@ -152,6 +156,27 @@ def _terms_by_candidate(request: RankRequest, path: str) -> tuple[np.ndarray, np
     counts, texts = read_field(request, path, "text")
     hashes, offsets = split_terms(list(texts))
     return hashes, offsets[np.concatenate(([0], counts.cumsum()))], counts > 0
+
+
+class TextFeature(Definition, TextSettings):
+    """A bi-encoder's similarity or a cross-encoder's logit; missing where a document has no text."""
+
+    @model_validator(mode="after")
+    def _names_its_text(self) -> Self:
+        if not (self.paths or self.vector_field):
+            raise ValueError("say which text it reads, with fields, template or vector_field")
+        return self
+
+    def all_reads(self) -> list[tuple[str, FieldKind]]:
+        return self.fields_read()
+
+    def written(self) -> dict[str, Any]:
+        """Leaves out how it is served, which may change without training again."""
+        served = {"vectors", "cache_size", "precision"}
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=served)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TextFeature) and self.written() == other.written()
 
 
 class RelativeFeature(Definition):

@@ -1,22 +1,27 @@
 """A model's features, in order, and how a request becomes their matrix."""
 
 from collections.abc import Collection, Mapping
-from functools import lru_cache
-from typing import Any, NamedTuple
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from pydantic import TypeAdapter
 
-from rerank_server.core.errors import FeatureMismatchError, RerankError, suggest
+from rerank_server.core.errors import DeadlineError, FeatureMismatchError, RerankError, located, suggest
 from rerank_server.core.features.definitions import (
     AnyDefinition,
     Definition,
     FieldFeature,
     QueryFeature,
     RelativeFeature,
+    TextFeature,
 )
 from rerank_server.core.request import READY_MADE, FieldKind, RankRequest
 from rerank_server.core.validation import validated
+
+if TYPE_CHECKING:
+    from rerank_server.core.text.matcher import Matcher
 
 _DEFINITIONS: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, AnyDefinition | None])
 
@@ -30,10 +35,13 @@ class _Binding(NamedTuple):
 
 
 class FeatureSet:
-    """Features by name. One without a definition must arrive ready-made, under its name."""
+    """Features by name. One without a definition must arrive ready-made, under its name.
 
-    def __init__(self, definitions: Mapping[str, Definition | None]) -> None:
-        self.definitions = dict(definitions)
+    The paths of text models count from `base`.
+    """
+
+    def __init__(self, definitions: Mapping[str, Definition | None], base: Path = Path()) -> None:
+        self.definitions, self.base = dict(definitions), base
         self.names = tuple(self.definitions)
         for name, definition in self.definitions.items():
             if isinstance(definition, RelativeFeature):
@@ -41,7 +49,7 @@ class FeatureSet:
         self._bind = lru_cache(maxsize=16)(self._bind_columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FeatureSet.from_json, (self.to_json(), "features")
+        return FeatureSet.from_json, (self.to_json(), "features"), {"base": self.base}
 
     def _check_relative(self, name: str, other: str) -> None:
         if other not in self.definitions:
@@ -80,8 +88,39 @@ class FeatureSet:
     @property
     def fields(self) -> list[tuple[str, FieldKind]]:
         """The fields that the shard reads."""
-        read = [definition.reads() for definition in self.definitions.values() if definition]
-        return list(dict.fromkeys(filter(None, read)))
+        defined = filter(None, self.definitions.values())
+        return list(dict.fromkeys(read for definition in defined for read in definition.all_reads()))
+
+    @cached_property
+    def matchers(self) -> "dict[str, Matcher]":
+        """The models of the text features, which load on first use."""
+        if not (
+            texts := {name: kind for name, kind in self.definitions.items() if isinstance(kind, TextFeature)}
+        ):
+            return {}
+        from rerank_server.core.text.matcher import open_matcher
+
+        matchers = {}
+        for name, definition in texts.items():
+            with located(f"features.{name}"):
+                matchers[name] = open_matcher(definition, self.base)
+        return matchers
+
+    def with_text_settings(self, changes: Mapping[str, Mapping[str, Any]]) -> "FeatureSet":
+        """Return the set with some keys of some text features changed."""
+        changed = {
+            name: definition.model_copy(update=changes[name])
+            if definition and name in changes
+            else definition
+            for name, definition in self.definitions.items()
+        }
+        return FeatureSet(changed, self.base)
+
+    def pinned(self) -> "FeatureSet":
+        """Return the set with its text models' versions, so that what learns from it notices a change."""
+        return self.with_text_settings(
+            {name: {"version": each.encoder.manifest.version} for name, each in self.matchers.items()}
+        )
 
     def compute(
         self, request: RankRequest, window: np.ndarray | None = None, categorical: Collection[str] = ()
@@ -124,6 +163,14 @@ class FeatureSet:
         if isinstance(definition, RelativeFeature):
             other = self.names.index(definition.relative)
             return definition.compare(features[:, other], window[:, other])
+        if isinstance(definition, TextFeature):
+            matches = self.matchers[name].match(request, deadline=request.deadline)
+            if matches.is_late.any():
+                raise DeadlineError(
+                    f'The deadline came before the feature "{name}" had read every document. '
+                    "Allow more time, embed the documents ahead, or put the model last in a cascade."
+                )
+            return matches.scores
         if definition and not isinstance(definition, QueryFeature):
             return definition.compute(request)
         remedy = "Pass it in `features`." if request.whole_documents else "Run `rerank deploy` again."
@@ -151,6 +198,14 @@ class FeatureSet:
 
     def defined_by(self, configured: "FeatureSet") -> "FeatureSet":
         """Return these features with a config's definitions, which must agree with any that they have."""
+        configured = configured.with_text_settings(
+            {
+                name: {"version": own.version}
+                for name, own in self.definitions.items()
+                if isinstance(own, TextFeature)
+                and getattr(configured.definitions.get(name), "version", "") is None
+            }
+        )
         for name, own in self.definitions.items():
             theirs = configured.definitions.get(name)
             if theirs is None:
@@ -159,4 +214,4 @@ class FeatureSet:
                 raise FeatureMismatchError(
                     f'it was trained with "{name}" as {own.written()}, but that is now {theirs.written()}'
                 )
-        return FeatureSet({name: configured.definitions[name] for name in self.names})
+        return FeatureSet({name: configured.definitions[name] for name in self.names}, configured.base)
