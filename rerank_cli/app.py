@@ -15,6 +15,7 @@ from rerank_cli.commands.judgments import judgments_app
 from rerank_cli.commands.model import model_app
 from rerank_cli.commands.plugin import plugin_app
 from rerank_cli.commands.serve import serve
+from rerank_cli.commands.text import text_app
 from rerank_cli.commands.train import train
 from rerank_cli.commands.tune import tune
 from rerank_cli.output import note
@@ -24,7 +25,7 @@ app = App(name="rerank", help="Learning to rank for OpenSearch.", help_format="p
 VERBS: tuple[Callable[..., None], ...] = (demo, features, train, tune, evaluate, serve, deploy)
 for position, verb in enumerate(VERBS):
     app.command(verb, sort_key=position)
-for group in (judgments_app, model_app, plugin_app):
+for group in (judgments_app, model_app, plugin_app, text_app):
     app.command(group)
 
 

@@ -49,7 +49,7 @@ class DataOptions:
         return load_config(self.config)
 
     def load(
-        self, *, type_column: str | None = None, now_ms: int | None = None
+        self, *, type_column: str | None = None, now_ms: int | None = None, with_features: bool = True
     ) -> "tuple[RankingDataset, dict[str, Any]]":
         """Return the rows, and an account of the judgments that they came from."""
         if bool(self.judgments) == bool(self.data):
@@ -61,7 +61,9 @@ class DataOptions:
             dataset = self.read_features(self.data)
         else:
             judgments = self.reading.read(self.judgments or (), self.config)
-            dataset, account = log_with_progress(self.load_config(), judgments, now_ms, self.negatives)
+            dataset, account = log_with_progress(
+                self.load_config(), judgments, now_ms, self.negatives, with_features
+            )
         dataset = self._with_query_facts(dataset, type_column)
         return dataset, {"n_queries": dataset.n_queries, "n_rows": dataset.n_rows, **account}
 
@@ -108,7 +110,11 @@ DEFAULT_DATA = DataOptions()
 
 
 def log_with_progress(
-    config: "Config", judgments: "Judgments", now_ms: int | None = None, negatives: bool | None = None
+    config: "Config",
+    judgments: "Judgments",
+    now_ms: int | None = None,
+    negatives: bool | None = None,
+    with_features: bool = True,
 ) -> "tuple[RankingDataset, dict[str, Any]]":
     import numpy as np
 
@@ -117,7 +123,9 @@ def log_with_progress(
     with progress_bar(
         "Logging features", judgments.table.drop_nulls("query")["query_id"].n_unique()
     ) as advance:
-        log = log_features(config, judgments, advance, now_ms=now_ms, negatives=negatives)
+        log = log_features(
+            config, judgments, advance, now_ms=now_ms, negatives=negatives, with_features=with_features
+        )
     dataset = log.dataset
     note(f"Used {log.n_used:,} of {log.n_read:,} judgments, for {dataset.n_queries:,} queries.")
     note_dropped(log.dropped)

@@ -60,7 +60,7 @@ class CascadeScorer:
         self.version = hashlib.sha256(repr(identity).encode()).hexdigest()[:12]
 
     def score(self, request: RankRequest) -> Scores:
-        deadline, notes = working_deadline(request, time.monotonic()), []
+        deadline, notes = working_deadline(request, time.monotonic()), list[str]()
         order, best = np.arange(len(request.ids)), np.zeros(0, np.float32)
         for stage in self.stages if len(order) else ():
             rows = order[: stage.top]

@@ -76,14 +76,18 @@ def fields_read_by(source: ModelSource, base: Path = Path()) -> list[tuple[str, 
     return settings.fields_read(read_manifest(folder).text if is_text_model(folder) else None)
 
 
-def load_models(sources: Mapping[str, ModelSource], around: Surroundings) -> dict[str, Model]:
-    """Return the models that are trained on features."""
-    base = around.path.parent
+def learned_paths(sources: Mapping[str, ModelSource], base: Path) -> dict[str, Path]:
+    """Return where the models that are trained on features are, or are to be written."""
     return {
-        name: _fitted(name, load_model(base / source.expanduser()), around)
+        name: base / source.expanduser()
         for name, source in sources.items()
         if isinstance(source, Path) and not text_settings(source, base)
     }
+
+
+def load_models(sources: Mapping[str, ModelSource], around: Surroundings) -> dict[str, Model]:
+    paths = learned_paths(sources, around.path.parent)
+    return {name: _fitted(name, load_model(path), around) for name, path in paths.items()}
 
 
 def load_scorers(sources: Mapping[str, ModelSource], around: Surroundings) -> dict[str, Scorer]:

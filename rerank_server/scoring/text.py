@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from rerank_server.core.text.matcher import Matcher
 from rerank_server.scoring.ordering import strictly_falling, with_rest_below
 from rerank_server.scoring.scorer import Scores, absence_notes, working_deadline
 
-_ACTIVATIONS = {"sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)), "tanh": np.tanh}
+_ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "tanh": np.tanh,
+}
 # The logit of a document without text.
 _NO_TEXT = -20.0
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.model import Model
+from rerank_server.core.text.manifest import Manifest
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.groups import group_keys
 from rerank_trainer.datasets.splits import hold_out, keys_seen_in_training, query_keys
@@ -86,7 +87,7 @@ def folds(dataset: RankingDataset, n_folds: int, seed: int) -> Iterator[tuple[np
         yield from ((fold != at, fold == at) for at in range(n_folds))
 
 
-def seen_in_training(dataset: RankingDataset, *models: Model) -> np.ndarray:
+def seen_in_training(dataset: RankingDataset, *models: Model | Manifest) -> np.ndarray:
     """Return, for each query, whether any of the models trained or stopped on it."""
     known = np.concatenate([keys_seen_in_training(model.facts) for model in models])
     seen = np.isin(query_keys(dataset), known)

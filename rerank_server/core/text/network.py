@@ -73,7 +73,8 @@ class Network:
         return outputs
 
     def _run_sorted(self, chunk: list[Tokens], n_unpooled: int) -> list[np.ndarray]:
-        order, outputs = sorted(range(len(chunk)), key=lambda at: len(chunk[at].ids)), {}
+        order = sorted(range(len(chunk)), key=lambda at: len(chunk[at].ids))
+        outputs: dict[int, np.ndarray] = {}
         for first in range(0, len(order), self.batch_size):
             rows = order[first : first + self.batch_size]
             arrays = padded([chunk[row] for row in rows], self._pad_id)

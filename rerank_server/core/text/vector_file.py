@@ -24,6 +24,13 @@ def write_vectors(path: Path, vectors: Mapping[bytes, np.ndarray], model_version
         )
 
 
+def is_vector_file(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return "model_version.npy" in archive.namelist()
+
+
 def read_vectors(path: Path, model_version: str, n_dimensions: int) -> dict[bytes, np.ndarray]:
     remedy = "Run `rerank text embed`."
     try:

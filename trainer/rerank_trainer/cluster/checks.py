@@ -91,7 +91,7 @@ def _wrong_type_advice(path: str, kind: str, types: set[str]) -> str | None:
         return f"Name a field inside it, as in {path}.NAME."
     if kind == "number" and types & DATE_TYPES:
         return f"Use {{age: {path}}}."
-    if kind == "number" and types and not types & NUMBER_TYPES:
+    if kind == "number" and types and not types & {*NUMBER_TYPES, "knn_vector"}:
         return "Add `categorical: true`, `contains: VALUE` or `reduce: count`."
     return f"Use {{field: {path}}}." if kind == "date" and types & NUMBER_TYPES else None
 

@@ -4,7 +4,6 @@ The plugin returns the very request that it would send to the server, and the se
 into a matrix. So a logged vector is the served one.
 """
 
-import base64
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,23 +13,25 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from rerank_server.api.v1.rerank_pb2 import RerankRequest
 from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
-from rerank_server.core.request import RankRequest
-from rerank_server.core.wire import decode_request
+from rerank_server.core.features.definitions import FirstStageFeature
+from rerank_server.core.features.feature_set import FeatureSet
 from rerank_trainer.cluster.checks import check_cluster
 from rerank_trainer.cluster.connection import Cluster
+from rerank_trainer.cluster.documents import logged_request
 from rerank_trainer.cluster.pipeline import logging_pipeline
 from rerank_trainer.cluster.resuming import KeptBatches
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.parquet import further_labels_of
 from rerank_trainer.judgments import Dropped, Judgments
+from rerank_trainer.text.leakage import UnseenFeatures
 
 NO_TEXT = "the query has no text to search for"
 NOT_IN_INDEX = "the document is not in the index"
 NOT_IN_WINDOW = "the document is not among the first stage's top hits, which supply the negatives"
+TRAINED_ON = "the model of a text feature was trained on the query, so its scores would flatter it"
 
 _BATCH_QUERIES, _BATCHES_IN_FLIGHT, _IDS_PER_SEARCH = 40, 3, 1000
 
@@ -64,17 +65,23 @@ def log_features(
     *,
     now_ms: int | None = None,
     negatives: bool | None = None,
+    with_features: bool = True,
 ) -> FeatureLog:
     """Log each judged document's features.
 
     Args:
         now_ms: The clock of the judgments that name no time of their own; by default the real one.
         negatives: Whether to log each query's window, with grade 0 for its unjudged hits.
+        with_features: Without them, the first stage's score is the only column.
     """
-    config.require("features")
+    if with_features:
+        config.require("features")
+    features = (
+        config.feature_set if with_features else FeatureSet({"score": FirstStageFeature(first_stage="score")})
+    )
     cluster = Cluster(config)
     provenance: dict[str, Any] = {
-        "features": config.feature_set.to_json(),
+        "features": features.pinned().to_json(),
         "first_stage": config.require("first_stage"),
         "window": config.pipeline.window,
         "opensearch_version": check_cluster(cluster, config),
@@ -86,6 +93,14 @@ def log_features(
         raise RerankError(
             "The judgments have query ids but no texts to search for. Name a file of both with --queries."
         )
+    unseen = UnseenFeatures(features)
+    is_new = pl.col("query").is_in([text for text in table["query"].unique() if unseen.of(text)])
+    trained_on, table = table.filter(~is_new), table.filter(is_new)
+    if table.is_empty():
+        raise RerankError(
+            "The model of a text feature was trained on all of these queries, so trees would trust it too "
+            "much. Use other queries, or train it again with --reserve or --folds."
+        )
     adds_negatives = _lists_positives(table) if negatives is None else negatives
     kept = KeptBatches(
         repr((_index_state(cluster), provenance, now_ms, adds_negatives, table.drop("where").write_csv()))
@@ -93,7 +108,7 @@ def log_features(
     now_ms = now_ms or kept.started_ms
     queries = judged_queries(table, now_ms)
     found, n_resumed = _log_all(
-        queries, lambda batch: _log_batch(cluster, config, batch, adds_negatives), kept, progress
+        queries, lambda batch: _log_batch(cluster, config, unseen, batch, adds_negatives), kept, progress
     )
 
     keys = pl.DataFrame({"query_id": found.query_ids, "doc_id": found.doc_ids}).cast(pl.String)
@@ -110,16 +125,20 @@ def log_features(
         found.features[rows["index"].to_numpy()],
         rows["grade"].fill_null(0).to_numpy(),
         rows["query_id"].to_numpy(),
-        config.feature_set.names,
+        features.names,
         queries=rows["query_id"].replace_strict(texts).to_numpy(),
         doc_ids=rows["doc_id"].to_numpy(),
         first_stage_scores=found.scores[rows["index"].to_numpy()],
         weights=rows["weight"].fill_null(1).to_numpy() if "weight" in rows.columns else None,
         further_labels=further_labels_of(rows),
-        categorical=config.feature_set.categorical,
+        categorical=features.categorical,
         provenance={**provenance, "logged_at_ms": now_ms, **_facts_by_query(table, absent, queries)},
     )
-    lost = {NO_TEXT: nameless, NOT_IN_WINDOW if adds_negatives else NOT_IN_INDEX: absent}
+    lost = {
+        NO_TEXT: nameless,
+        TRAINED_ON: trained_on,
+        NOT_IN_WINDOW if adds_negatives else NOT_IN_INDEX: absent,
+    }
     dropped = judgments.dropped | {reason: Dropped.of(each) for reason, each in lost.items() if each.height}
     return FeatureLog(dataset, judgments.n_read, table.height - absent.height, dropped, n_resumed)
 
@@ -179,9 +198,15 @@ def _index_state(cluster: Cluster) -> object:
     return sorted(map(str, identities.items())), round(100 * math.log1p(n_documents))
 
 
-def _log_batch(cluster: Cluster, config: Config, batch: Sequence[JudgedQuery], adds_negatives: bool) -> _Rows:
+def _log_batch(
+    cluster: Cluster,
+    config: Config,
+    unseen: UnseenFeatures,
+    batch: Sequence[JudgedQuery],
+    adds_negatives: bool,
+) -> _Rows:
     """Fetch each query's window if that is needed, then its judged documents."""
-    features = config.feature_set
+    features = unseen.features
     plan: list[tuple[JudgedQuery, list[str] | None]] = []
     for query in batch:
         if adds_negatives or features.looks_across_list:
@@ -200,8 +225,8 @@ def _log_batch(cluster: Cluster, config: Config, batch: Sequence[JudgedQuery], a
     ]
     logged, window = [], None
     for (query, ids), reply in zip(plan, cluster.search_each(searches, keep=["ext"]), strict=True):
-        request = _logged_request(reply, query)
-        matrix = features.compute(request, window if ids else None)
+        request = logged_request(reply, query.text)
+        matrix = (unseen.of(query.text) or features).compute(request, window if ids else None)
         window = window if ids else matrix
         if ids or adds_negatives:
             scores = (
@@ -209,16 +234,6 @@ def _log_batch(cluster: Cluster, config: Config, batch: Sequence[JudgedQuery], a
             )
             logged.append(_Rows(np.full(len(matrix), query.id), np.array(request.ids, str), matrix, scores))
     return _join(logged)
-
-
-def _logged_request(reply: dict[str, Any], query: JudgedQuery) -> RankRequest:
-    outcome = reply.get("ext", {}).get("grpc_rerank", {})
-    if "request" not in outcome:
-        raise RerankError(
-            f'The features of "{query.text}" could not be logged: '
-            f"{outcome.get('reason', 'the plugin did not answer')}."
-        )
-    return decode_request(RerankRequest.FromString(base64.b64decode(outcome["request"])))
 
 
 def _join(parts: Sequence[_Rows]) -> _Rows:

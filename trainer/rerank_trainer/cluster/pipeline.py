@@ -29,8 +29,11 @@ def _pipeline(
     }
 
 
-def logging_pipeline(features: FeatureSet, window: int) -> dict[str, Any]:
-    return _pipeline(features, features.fields, window, {"log": True})
+def logging_pipeline(
+    features: FeatureSet, window: int, fields: Iterable[tuple[str, str]] = ()
+) -> dict[str, Any]:
+    """`fields` are read beside those of the features."""
+    return _pipeline(features, [*features.fields, *fields], window, {"log": True})
 
 
 def deployment(config: Config, address: str) -> dict[str, Any]:

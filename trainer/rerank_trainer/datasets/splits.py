@@ -14,6 +14,10 @@ def fold_query(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
+def text_key(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(ascii(fold_query(text)).encode()).digest()[:8], "little")
+
+
 def query_keys(dataset: RankingDataset) -> np.ndarray:
     """Return a uint64 that knows a query again in another file: from its words, or else from its rows.
 
@@ -22,7 +26,7 @@ def query_keys(dataset: RankingDataset) -> np.ndarray:
     keys = _row_keys(dataset.features.view(np.uint32), dataset.offsets)
     for at, text in enumerate(() if dataset.queries is None else dataset.queries.tolist()):
         if text:
-            keys[at] = int.from_bytes(hashlib.sha256(ascii(fold_query(text)).encode()).digest()[:8], "little")
+            keys[at] = text_key(text)
     return keys
 
 

@@ -1,7 +1,7 @@
 """Ranks a dataset's queries by real searches, with and without the pipeline."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,12 @@ import numpy as np
 from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
 from rerank_server.core.model import Model
+from rerank_server.core.request import FieldKind
 from rerank_server.scoring.first_stage import FIRST_STAGE
+from rerank_server.scoring.scorer import Scorer
 from rerank_trainer.cluster.connection import Cluster
+from rerank_trainer.cluster.documents import logged_request
+from rerank_trainer.cluster.pipeline import logging_pipeline
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain
@@ -30,7 +34,7 @@ def rank_live(
     gain: Gain,
     convention: Convention = OURS,
     *,
-    model: Model | None = None,
+    model: Model | Scorer | None = None,
     judged_only: bool = True,
     progress: Callable[[int], None] = lambda n_queries: None,
 ) -> RankedGains:
@@ -58,6 +62,33 @@ def rank_live(
     )
 
 
+def score_in_process(
+    cluster: Cluster,
+    config: Config,
+    dataset: RankingDataset,
+    scorer: Scorer,
+    fields: Sequence[tuple[str, FieldKind]],
+    progress: Callable[[int], None] = lambda n_queries: None,
+) -> np.ndarray:
+    """Return a score per row, from a scorer that needs more than the dataset's features.
+
+    It gets the requests that the plugin would send, with `fields`, and no server is needed.
+    """
+    queries, scores = _queries_of(dataset), np.full(dataset.n_rows, -np.inf)
+    pipeline = logging_pipeline(config.feature_set, int(dataset.sizes.max()), fields)
+    for first in range(0, len(queries), _BATCH):
+        batch = queries[first : first + _BATCH]
+        searches = [
+            first_stage_search(config, each, among=list(each.grades), pipeline=pipeline) for each in batch
+        ]
+        for at, reply in enumerate(cluster.search_each(searches, keep=["ext"]), first):
+            request = logged_request(reply, queries[at].text)
+            row_of = {doc_id: row for row, doc_id in enumerate(queries[at].grades, dataset.offsets[at])}
+            scores[[row_of[doc_id] for doc_id in request.ids]] = scorer.score(request).values
+            progress(1)
+    return scores
+
+
 def check_reranked(reply: dict[str, Any], query: str) -> None:
     """A fallback would pass the first stage's order off as the model's."""
     if not (outcome := _outcome(reply)).get("reranked"):
@@ -68,7 +99,7 @@ def check_reranked(reply: dict[str, Any], query: str) -> None:
         )
 
 
-def check_version(outcome: dict[str, Any], model: Model) -> None:
+def check_version(outcome: dict[str, Any], model: Model | Scorer) -> None:
     if outcome["model_version"] != model.version:
         raise RerankError(
             f'The server holds another version of "{outcome["model"]}". Restart `rerank serve`.'
@@ -99,7 +130,8 @@ def _search(
             continue
         # One missed deadline in a burst should not cost the whole run.
         for _ in range(_RETRIES):
-            if not _outcome(replies[at]).get("reranked"):
+            outcome = _outcome(replies[at])
+            if not outcome.get("reranked") or "deadline" in str(outcome.get("notes")):
                 (replies[at],) = cluster.search_each([searches[at]], keep=_KEPT)
         check_reranked(replies[at], query.text)
         if (answered := _outcome(replies[at]).get("model")) != ranker:

@@ -1,0 +1,1 @@
+"""Exports, fine-tunes and distils text models. Most of it needs the `text` extra."""
