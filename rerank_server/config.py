@@ -3,52 +3,37 @@
 import datetime
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PrivateAttr, SecretStr, TypeAdapter
+from pydantic import Field, PrivateAttr, TypeAdapter
 from ruamel.yaml import YAML, YAMLError
 
-from rerank_server.core.errors import RerankError
+from rerank_server.core.cluster_settings import OpenSearchConfig
+from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.features.definitions import AnyDefinition
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.model import Model
+from rerank_server.core.phrases import OTHER_TYPE, Phrases
 from rerank_server.core.request import FieldKind
 from rerank_server.core.server_settings import ServerConfig
+from rerank_server.core.settings import Name, Section, Weights
 from rerank_server.core.templates import QueryTemplate
 from rerank_server.core.validation import validated
+from rerank_server.experiments.settings import EventsConfig, ExperimentConfig
+from rerank_server.experiments.sqlite_store import SqliteStore, now_ms
+from rerank_server.experiments.store import EventStore
+from rerank_server.objectives.settings import ObjectivesConfig
 from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_server.scoring.scorer import Scorer
 from rerank_server.scoring.sources import ModelSource, Surroundings, fields_read_by, load_models, load_scorers
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 200_000, 64
 
-Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
 
-
-class _Section(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
-    pass
-
-
-class AwsConfig(_Section):
-    region: str
-    service: Literal["es", "aoss"] = "es"
-
-
-class OpenSearchConfig(_Section):
-    url: str = Field("http://localhost:9200", pattern=r"^https?://[^/]+")
-    index: str = Field(min_length=1)
-    username: str | None = None
-    password: SecretStr = SecretStr("")
-    ca_cert: Path | None = Field(None, description="Certificates to trust, in place of the system's.")
-    client_cert: Path | None = None
-    client_key: Path | None = None
-    aws: AwsConfig | None = Field(None, description="Sign requests with AWS SigV4.")
-
-
-class PipelineConfig(_Section):
+class PipelineConfig(Section):
     name: Name | None = Field(None, description="INDEX-rerank by default.")
     window: int = Field(100, ge=1, le=1000, description="How many of the top hits are reranked.")
     timeout_ms: int = Field(200, ge=1, le=60_000, description="How long a search waits for the server.")
@@ -57,12 +42,17 @@ class PipelineConfig(_Section):
     )
 
 
-class Config(_Section):
+class Config(Section):
     version: Literal[1] = 1
     opensearch: OpenSearchConfig | None = None
     first_stage: QueryTemplate | None = Field(None, description="The query that your application sends.")
-    features: dict[Name, AnyDefinition] = {}
+    features: dict[Name, AnyDefinition] = Field({})
     models: dict[Name, ModelSource] = Field({}, description="The first one answers searches that name none.")
+    query_types: dict[Name, Phrases] = Field({}, description="Kinds of query, by the phrases that mark them.")
+    objectives: ObjectivesConfig = ObjectivesConfig()
+    weights: Weights | None = Field(None, description="For every search, when there is no experiment.")
+    events: EventsConfig | None = Field(None, description="An experiment has the defaults without it.")
+    experiment: ExperimentConfig | None = None
     pipeline: PipelineConfig = PipelineConfig()
     server: ServerConfig = ServerConfig()
     _path: Path = PrivateAttr(Path("rerank.yaml"))
@@ -100,17 +90,29 @@ class Config(_Section):
             for name, each in self.models.items()
             for read in fields_read_by(each, self.path.parent)
         ]
-        return [(where, read) for where, read in features + models if read]
+        return [(where, read) for where, read in features + models + self.objectives.fields_to_read if read]
+
+    @property
+    def log(self) -> EventsConfig:
+        return self.events or EventsConfig()
+
+    def open_store(self, clock: Callable[[], int] = now_ms) -> EventStore:
+        return SqliteStore(self.resolve(self.log.store), clock)
 
     @property
     def surroundings(self) -> Surroundings:
         return Surroundings(self.path, self.feature_set, self.pipeline.window, self.first_stage)
 
     def load_models(self) -> dict[str, Model]:
-        return load_models(self.require("models"), self.surroundings)
+        return load_models(self._model_sources, self.surroundings)
 
     def load_scorers(self) -> dict[str, Scorer]:
-        return load_scorers(self.require("models"), self.surroundings)
+        return load_scorers(self._model_sources, self.surroundings)
+
+    @property
+    def _model_sources(self) -> dict[str, ModelSource]:
+        """Weights can blend the engine's own score, with no model."""
+        return self.models if self.weights or self.events or self.experiment else self.require("models")
 
 
 def load_config(path: str | os.PathLike[str]) -> Config:
@@ -142,7 +144,32 @@ def load_config(path: str | os.PathLike[str]) -> Config:
         config.feature_set  # noqa: B018
     except RerankError as error:
         raise RerankError(f"{path}, {error}") from None
+    for key, problem in _loose_ends(config):
+        raise RerankError(f"{path}, {key}: {problem}")
     return config
+
+
+def _loose_ends(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield each key that names what another section lacks. Weights wait for the models, which have heads."""
+    models, types = [*config.models, FIRST_STAGE], [*config.query_types, OTHER_TYPE]
+    if config.weights and config.experiment:
+        yield "weights", "an experiment's arms have weights of their own. Move these to an arm."
+    if config.events and config.events.ubi_index and not config.opensearch:
+        yield "events.ubi_index", "this needs the `opensearch` section. Add it."
+    for name in freshness.by_query_type if (freshness := config.objectives.freshness) else ():
+        if config.query_types and name not in types:
+            yield f"objectives.freshness.by_query_type.{name}", f"no such query type. {suggest(name, types)}"
+    for name, arm in config.experiment.arms.items() if config.experiment else ():
+        if arm.model and arm.model not in models:
+            yield (
+                f"experiment.arms.{name}.model",
+                f'no model is named "{arm.model}". {suggest(arm.model, models)}',
+            )
+        if arm.bandit and len(arm.bandit.choices_over(config.objectives.names)) < 2:
+            yield (
+                f"experiment.arms.{name}.bandit",
+                "there is nothing to choose. Add `choices` or `objectives`.",
+            )
 
 
 def _describe_yaml_error(path: Path, error: Exception) -> str:

@@ -32,6 +32,10 @@ def build_request(
     user_id: str = "",
     query_id: str = "",
     model: str = "",
+    arm: str = "",
+    weights: Mapping[str, float] | None = None,
+    offset: int = 0,
+    size: int = 0,
     explain: bool = False,
 ) -> RankRequest:
     """Describe one search's candidates.
@@ -44,6 +48,9 @@ def build_request(
         context: Facts about the request, for context features.
         time_ms: The moment from which ages are measured; now by default.
         model: A model's name; the first one by default.
+        arm: An arm of the experiment, in place of the user's own.
+        weights: The objectives' weights, in place of the config's.
+        offset, size: The page that the user will see, for the log. No size means all of the documents.
         explain: Whether to return each feature's value and contribution.
     """
     if hasattr(documents, "columns"):
@@ -51,6 +58,8 @@ def build_request(
     documents = None if documents is None else list(documents)
     if not all(isinstance(document, Mapping) for document in documents or ()):
         raise RerankError('Each document must be a dict, such as {"id": "p1", "score": 7.2, "price": 19}.')
+    if not (0 <= offset < 2**31 and 0 <= size < 2**31):
+        raise RerankError(f"`offset` is {offset} and `size` is {size}; expected whole numbers from 0.")
     columns, matrix, texts = _ready_made(features, len(documents or ()))
     documents = [{}] * len(matrix) if documents is None else documents
     if {len(matrix), *map(len, texts.values())} != {len(documents)}:
@@ -80,8 +89,22 @@ def build_request(
             user_id="" if user_id is None else as_text(user_id),
             query_id="" if query_id is None else as_text(query_id),
             model=model or "",
+            arm=arm or "",
+            weights=_weights(weights or {}),
+            offset=offset,
+            size=size,
             explain=explain,
         )
+
+
+def _weights(weights: Any) -> dict[str, float]:
+    if not (
+        isinstance(weights, Mapping) and all(isinstance(each, numbers.Real) for each in weights.values())
+    ):
+        raise RerankError(
+            '`weights` must be numbers by objective, such as {"relevance": 0.7, "freshness": 0.3}.'
+        )
+    return {as_text(name): float(weight) for name, weight in weights.items()}
 
 
 def _ready_made(features: Any, n_documents: int) -> tuple[tuple[str, ...], np.ndarray, dict[str, list[Any]]]:

@@ -35,6 +35,10 @@ class RankRequest:
     user_id: str = ""
     query_id: str = ""
     model: str = ""
+    arm: str = ""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    offset: int = 0
+    size: int = 0
     explain: bool = False
     # On `time.monotonic`'s clock: when the caller stops waiting.
     deadline: float = math.inf
@@ -52,7 +56,10 @@ class Explanation:
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking:
-    """`order` holds positions in the request, best first, and `scores` runs parallel to it."""
+    """`order` holds positions in the request, best first, and `scores` runs parallel to it.
+
+    With `weights`, the scores are a blend, which `parts` explains by objective. `explanation` is the model's.
+    """
 
     order: np.ndarray
     scores: np.ndarray
@@ -63,6 +70,7 @@ class Ranking:
     model_version: str
     explanation: Explanation | None = None
     weights: Mapping[str, float] = field(default_factory=dict)
+    parts: Explanation | None = None
     notes: tuple[str, ...] = ()
 
     @property

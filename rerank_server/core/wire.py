@@ -8,6 +8,7 @@ import numpy as np
 
 from rerank_server.api.v1 import rerank_pb2 as pb
 from rerank_server.core.errors import RerankError
+from rerank_server.core.events import Event, Fallback, check_count, read_events
 from rerank_server.core.request import Explanation, FieldKind, FieldValues, Ranking, RankRequest
 
 MAX_CANDIDATES = 10_000
@@ -40,6 +41,10 @@ def decode_request(message: pb.RerankRequest, deadline: float = math.inf) -> Ran
         user_id=message.user_id,
         query_id=message.query_id,
         model=message.model,
+        arm=message.arm,
+        weights=message.weights,
+        offset=message.offset,
+        size=message.size,
         explain=message.explain,
         deadline=deadline,
     )
@@ -82,6 +87,10 @@ def encode_request(request: RankRequest) -> pb.RerankRequest:
         user_id=request.user_id,
         query_id=request.query_id,
         model=request.model,
+        arm=request.arm,
+        weights=request.weights,
+        offset=request.offset,
+        size=request.size,
         explain=request.explain,
     )
     for (path, kind), (counts, values) in request.fields.items():
@@ -100,23 +109,30 @@ def encode_ranking(ranking: Ranking) -> pb.RerankResponse:
         model_version=ranking.model_version,
         notes=ranking.notes,
     )
-    if explanation := ranking.explanation:
-        message.explanation.features.extend(explanation.features)
-        message.explanation.values = _pack(explanation.values, "<f4")
-        message.explanation.contributions = _pack(explanation.contributions, "<f4")
-        message.explanation.base = explanation.base
+    if ranking.weights:
+        message.weights.update(ranking.weights)
+    if ranking.explanation:
+        _encode_explanation(ranking.explanation, message.explanation)
+    if ranking.parts:
+        _encode_explanation(ranking.parts, message.parts)
     return message
 
 
+def _encode_explanation(explanation: Explanation, message: pb.Explanation) -> None:
+    message.features.extend(explanation.features)
+    message.values = _pack(explanation.values, "<f4")
+    message.contributions = _pack(explanation.contributions, "<f4")
+    message.base = explanation.base
+
+
 def decode_ranking(message: pb.RerankResponse, candidate_ids: Sequence[str]) -> Ranking:
-    explanation = None
-    if message.HasField("explanation"):
-        sent = message.explanation
+    def explanation(sent: pb.Explanation) -> Explanation:
         shape = (len(candidate_ids), len(sent.features))
         values, contributions = (
             np.frombuffer(part, "<f4").reshape(shape) for part in (sent.values, sent.contributions)
         )
-        explanation = Explanation(tuple(sent.features), values, contributions, sent.base)
+        return Explanation(tuple(sent.features), values, contributions, sent.base)
+
     return Ranking(
         order=np.frombuffer(message.order, "<i4"),
         scores=np.frombuffer(message.scores, "<f4"),
@@ -125,6 +141,49 @@ def decode_ranking(message: pb.RerankResponse, candidate_ids: Sequence[str]) -> 
         arm=message.arm,
         model=message.model,
         model_version=message.model_version,
-        explanation=explanation,
+        explanation=explanation(message.explanation) if message.HasField("explanation") else None,
+        weights=dict(message.weights) if message.weights else {},
+        parts=explanation(message.parts) if message.HasField("parts") else None,
         notes=tuple(message.notes),
     )
+
+
+def encode_events(events: Sequence[Event]) -> pb.SendEventsRequest:
+    message = pb.SendEventsRequest()
+    for event in events:
+        message.events.add(
+            action_name=event.action,
+            query_id=event.query_id,
+            object_id=event.doc,
+            timestamp=event.time_ms,
+            dwell_time=event.dwell_s,
+            ordinal=event.ordinal,
+        )
+    return message
+
+
+def decode_events(message: pb.SendEventsRequest) -> list[Event]:
+    check_count(len(message.events))
+    return read_events(
+        [
+            {
+                "action_name": event.action_name,
+                "query_id": event.query_id,
+                "timestamp": event.timestamp,
+                "event_attributes": {
+                    "object": {"object_id": event.object_id},
+                    "position": {"ordinal": event.ordinal if event.HasField("ordinal") else None},
+                    "dwell_time": event.dwell_time if event.HasField("dwell_time") else None,
+                },
+            }
+            for event in message.events
+        ]
+    )
+
+
+def decode_fallbacks(message: pb.SendFallbacksRequest) -> list[Fallback]:
+    check_count(len(message.fallbacks))
+    return [
+        Fallback(decode_request(each.request), each.reason[:100], each.waited_ms, each.age_ms)
+        for each in message.fallbacks
+    ]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from rerank_server.core.errors import FeatureMismatchError, RerankError, UnknownModelError
+from rerank_server.experiments.store import StoreError
 from rerank_server.transport.admission import ExpiredError, OverloadedError
 
 # gRPC sends error text as metadata, and too much of that turns into another error.
@@ -33,6 +34,7 @@ _KINDS = {
     ExpiredError: Failure("expired", StatusCode.DEADLINE_EXCEEDED, 504),
     AccessError: Failure("unauthenticated", StatusCode.UNAUTHENTICATED, 401),
     TooLargeError: Failure("too_large", StatusCode.INVALID_ARGUMENT, 413),
+    StoreError: Failure("store_unavailable", StatusCode.UNAVAILABLE, 503),
     RerankError: Failure("bad_request", StatusCode.INVALID_ARGUMENT, 400),
 }
 INTERNAL = Failure("internal", StatusCode.INTERNAL, 500)

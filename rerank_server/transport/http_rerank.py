@@ -18,7 +18,7 @@ from rerank_server.transport.http_json import json_route, parse_json
 from rerank_server.transport.service import Service
 
 TEXT_FIELD = "text"
-_OPTIONS = ("user_id", "query_id", "context", "time_ms", "features")
+_OPTIONS = ("user_id", "query_id", "context", "time_ms", "features", "arm", "weights", "offset")
 
 
 class _Body(msgspec.Struct):
@@ -35,6 +35,9 @@ class _Body(msgspec.Struct):
     context: dict[str, str | float | int | bool | None] | None = None
     time_ms: Annotated[int, msgspec.Meta(ge=0, le=2**53)] | None = None
     timeout_ms: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    arm: str | None = None
+    weights: dict[str, float] | None = None
+    offset: Annotated[int, msgspec.Meta(ge=0, le=MAX_CANDIDATES)] | None = None
     features: dict[str, list[str | float | int | bool | None]] | None = None
 
 
@@ -58,7 +61,8 @@ def _request(service: Service, body: _Body, arrived: float) -> RankRequest:
     # Clients must name a model, and many have one of Cohere's written in.
     is_coheres = (model := body.model or "").startswith("rerank-") and model not in service.versions
     options = {name: value for name in _OPTIONS if (value := getattr(body, name)) is not None}
-    request = build_request(body.query, documents, model="" if is_coheres else model, **options)
+    size = max(min(body.top_n or MAX_CANDIDATES, MAX_CANDIDATES) - (body.offset or 0), 1)
+    request = build_request(body.query, documents, model="" if is_coheres else model, size=size, **options)
     return replace(request, deadline=arrived + (body.timeout_ms or math.inf) / 1000)
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RerankRequest(_message.Message):
-    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "explain")
+    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "arm", "weights", "offset", "size", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "explain")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -16,12 +16,23 @@ class RerankRequest(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     QUERY_FIELD_NUMBER: _ClassVar[int]
     QUERY_ID_FIELD_NUMBER: _ClassVar[int]
     USER_ID_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     TIME_MS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    ARM_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_STAGE_SCORES_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +46,10 @@ class RerankRequest(_message.Message):
     context: _containers.ScalarMap[str, str]
     time_ms: int
     model: str
+    arm: str
+    weights: _containers.ScalarMap[str, float]
+    offset: int
+    size: int
     ids: _containers.RepeatedScalarFieldContainer[str]
     first_stage_scores: bytes
     columns: _containers.RepeatedScalarFieldContainer[str]
@@ -42,7 +57,7 @@ class RerankRequest(_message.Message):
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     whole_documents: bool
     explain: bool
-    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., whole_documents: _Optional[bool] = ..., explain: _Optional[bool] = ...) -> None: ...
+    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., arm: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., whole_documents: _Optional[bool] = ..., explain: _Optional[bool] = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("path", "kind", "counts", "numbers", "texts")
@@ -69,7 +84,14 @@ class Field(_message.Message):
     def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[Field.Kind, str]] = ..., counts: _Optional[bytes] = ..., numbers: _Optional[bytes] = ..., texts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
-    __slots__ = ("order", "scores", "query_id", "arm", "model", "model_version", "explanation", "notes")
+    __slots__ = ("order", "scores", "query_id", "arm", "model", "model_version", "explanation", "notes", "weights", "parts")
+    class WeightsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     ORDER_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     QUERY_ID_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +100,8 @@ class RerankResponse(_message.Message):
     MODEL_VERSION_FIELD_NUMBER: _ClassVar[int]
     EXPLANATION_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     order: bytes
     scores: bytes
     query_id: str
@@ -86,7 +110,9 @@ class RerankResponse(_message.Message):
     model_version: str
     explanation: Explanation
     notes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, order: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., query_id: _Optional[str] = ..., arm: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ...) -> None: ...
+    weights: _containers.ScalarMap[str, float]
+    parts: Explanation
+    def __init__(self, order: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., query_id: _Optional[str] = ..., arm: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., weights: _Optional[_Mapping[str, float]] = ..., parts: _Optional[_Union[Explanation, _Mapping]] = ...) -> None: ...
 
 class Explanation(_message.Message):
     __slots__ = ("features", "values", "contributions", "base")
@@ -99,3 +125,51 @@ class Explanation(_message.Message):
     contributions: bytes
     base: float
     def __init__(self, features: _Optional[_Iterable[str]] = ..., values: _Optional[bytes] = ..., contributions: _Optional[bytes] = ..., base: _Optional[float] = ...) -> None: ...
+
+class SendEventsRequest(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("action_name", "query_id", "object_id", "timestamp", "dwell_time", "ordinal")
+    ACTION_NAME_FIELD_NUMBER: _ClassVar[int]
+    QUERY_ID_FIELD_NUMBER: _ClassVar[int]
+    OBJECT_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
+    DWELL_TIME_FIELD_NUMBER: _ClassVar[int]
+    ORDINAL_FIELD_NUMBER: _ClassVar[int]
+    action_name: str
+    query_id: str
+    object_id: str
+    timestamp: int
+    dwell_time: float
+    ordinal: int
+    def __init__(self, action_name: _Optional[str] = ..., query_id: _Optional[str] = ..., object_id: _Optional[str] = ..., timestamp: _Optional[int] = ..., dwell_time: _Optional[float] = ..., ordinal: _Optional[int] = ...) -> None: ...
+
+class SendFallbacksRequest(_message.Message):
+    __slots__ = ("fallbacks", "n_lost")
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    N_LOST_FIELD_NUMBER: _ClassVar[int]
+    fallbacks: _containers.RepeatedCompositeFieldContainer[Fallback]
+    n_lost: int
+    def __init__(self, fallbacks: _Optional[_Iterable[_Union[Fallback, _Mapping]]] = ..., n_lost: _Optional[int] = ...) -> None: ...
+
+class Fallback(_message.Message):
+    __slots__ = ("request", "reason", "waited_ms", "age_ms")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    WAITED_MS_FIELD_NUMBER: _ClassVar[int]
+    AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    request: RerankRequest
+    reason: str
+    waited_ms: float
+    age_ms: int
+    def __init__(self, request: _Optional[_Union[RerankRequest, _Mapping]] = ..., reason: _Optional[str] = ..., waited_ms: _Optional[float] = ..., age_ms: _Optional[int] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("n_stored",)
+    N_STORED_FIELD_NUMBER: _ClassVar[int]
+    n_stored: int
+    def __init__(self, n_stored: _Optional[int] = ...) -> None: ...

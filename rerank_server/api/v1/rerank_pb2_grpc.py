@@ -100,3 +100,123 @@ class RerankService:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class EventServiceStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.SendEvents = channel.unary_unary(
+                '/rerank_server.api.v1.EventService/SendEvents',
+                request_serializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendEventsRequest.SerializeToString,
+                response_deserializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.FromString,
+                _registered_method=True)
+        self.SendFallbacks = channel.unary_unary(
+                '/rerank_server.api.v1.EventService/SendFallbacks',
+                request_serializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendFallbacksRequest.SerializeToString,
+                response_deserializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.FromString,
+                _registered_method=True)
+
+
+class EventServiceServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def SendEvents(self, request, context):
+        """Stores what users did with results. The reply comes once the events are on disk. Sending one twice is safe.
+
+        INVALID_ARGUMENT: an event is malformed, or the server keeps no log. None of the events was stored.
+        UNAVAILABLE: the log cannot be written. Send them again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SendFallbacks(self, request, context):
+        """Tells of searches that kept the engine's order, so that an experiment counts them in their users' arms.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_EventServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'SendEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendEvents,
+                    request_deserializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendEventsRequest.FromString,
+                    response_serializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.SerializeToString,
+            ),
+            'SendFallbacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.SendFallbacks,
+                    request_deserializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendFallbacksRequest.FromString,
+                    response_serializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'rerank_server.api.v1.EventService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('rerank_server.api.v1.EventService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class EventService:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def SendEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rerank_server.api.v1.EventService/SendEvents',
+            rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendEventsRequest.SerializeToString,
+            rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SendFallbacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rerank_server.api.v1.EventService/SendFallbacks',
+            rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendFallbacksRequest.SerializeToString,
+            rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

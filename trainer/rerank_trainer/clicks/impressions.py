@@ -5,17 +5,11 @@ from collections.abc import Iterator, Mapping
 import polars as pl
 
 from rerank_server.core.errors import RerankError, suggest
+from rerank_server.core.events import ACTIONS, action_meanings
 from rerank_trainer.clicks.ledger import Ledger
 from rerank_trainer.clicks.log import MALFORMED, SEARCH, ClickLog
 from rerank_trainer.clicks.shown import count_shown, find_shown
 
-ACTIONS = {
-    "impression": ("impression",),
-    "click": ("click", "click_through", "item_click"),
-    "cart": ("add_to_cart", "cart"),
-    "purchase": ("purchase",),
-    "dwell": ("dwell", "page_exit"),
-}
 LATE_MINUTES = 60
 
 DUPLICATE = "duplicate: its search has the same record already"
@@ -53,8 +47,7 @@ def _with_known_actions(records: pl.DataFrame, actions: Mapping[str, str]) -> pl
             raise RerankError(
                 f'--action {name}: "{meaning}" is no kind of event. {suggest(meaning, ACTIONS)}'
             )
-    meanings = {name: meaning for meaning, names in ACTIONS.items() for name in names}
-    meanings |= {name.lower(): meaning for name, meaning in actions.items()} | {SEARCH: SEARCH}
+    meanings = action_meanings(actions) | {SEARCH: SEARCH}
     known = _action.replace_strict(meanings, default=None, return_dtype=pl.Enum([SEARCH, *ACTIONS]))
     return records.with_columns(action=known, unknown=pl.when(known.is_null()).then(_action))
 

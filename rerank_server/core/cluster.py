@@ -1,0 +1,116 @@
+"""An OpenSearch client on which no failure passes silently."""
+
+import logging
+import time
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import opensearchpy
+from opensearchpy import exceptions
+
+from rerank_server.core.cluster_settings import OpenSearchConfig
+from rerank_server.core.errors import RerankError
+
+RETRY_PAUSES_SECONDS = (0.25, 0.5, 1, 2, 4, 8)
+TOO_MANY_REQUESTS = 429
+
+# Failures reach the user as one message; without a handler, the library would print each with its traceback.
+logging.getLogger("opensearch").addHandler(logging.NullHandler())
+
+
+class Connection:
+    """The cluster and index that a config names. Safe to share between threads."""
+
+    def __init__(self, settings: OpenSearchConfig, config_path: Path, *, timeout_s: float = 120) -> None:
+        address = urlsplit(settings.url)
+        self.index, self.config_path = settings.index, config_path
+        self.url = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"  # without any password
+        files = {
+            "ca_certs": settings.ca_cert,
+            "client_cert": settings.client_cert,
+            "client_key": settings.client_key,
+        }
+        paths = {name: config_path.parent / path.expanduser() for name, path in files.items() if path}
+        options: dict[str, Any] = {name: str(path) for name, path in paths.items()}
+        for path in paths.values():
+            if not path.is_file():
+                raise RerankError(f"{config_path}, opensearch: there is no file {path}.")
+        if settings.username:  # the library would send Latin-1, where OpenSearch reads UTF-8
+            credentials = f"{settings.username}:{settings.password.get_secret_value()}"
+            options["http_auth"] = credentials.encode().decode("latin-1")
+        if settings.aws:
+            options["http_auth"] = _aws_signer(settings.aws.region, settings.aws.service)
+        try:
+            self.client = opensearchpy.OpenSearch(settings.url, timeout=timeout_s, pool_maxsize=8, **options)
+        except ValueError as error:
+            raise RerankError(
+                f"{config_path}, opensearch.url: expected an address such as http://localhost:9200."
+            ) from error
+
+    @property
+    def index_path(self) -> str:
+        return "/" + quote(self.index, safe=",*")
+
+    def call(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+        """Send one request, pausing and repeating while the cluster is too busy."""
+        headers = {"content-type": "application/x-ndjson"} if isinstance(body, str) else None
+        for pause in (*RETRY_PAUSES_SECONDS, None):
+            try:
+                return self.client.transport.perform_request(
+                    method, path, params=dict(params), body=body, headers=headers
+                )
+            except exceptions.TransportError as error:
+                if error.status_code != TOO_MANY_REQUESTS or pause is None:
+                    raise RerankError(self._describe(error)) from error
+                time.sleep(pause)
+            except exceptions.OpenSearchException as error:
+                raise RerankError(
+                    f"{self.url} does not answer as OpenSearch does. Check opensearch.url."
+                ) from error
+
+    def _describe(self, error: exceptions.TransportError) -> str:
+        if isinstance(error, exceptions.ConnectionError):
+            cause = str(getattr(error.info, "__cause__", None) or error.info)[:200]
+            key = "opensearch.url and ca_cert" if isinstance(error, exceptions.SSLError) else "opensearch.url"
+            return (
+                f"Cannot reach OpenSearch at {self.url}: {cause}. "
+                f"Check that it runs, and {key} in {self.config_path}."
+            )
+        if error.status_code in (401, 403):
+            return (
+                f"OpenSearch at {self.url} refused access ({error.status_code}): {reason_of(error.info)}. "
+                f"Check the credentials under `opensearch` in {self.config_path}."
+            )
+        if error.error == "index_not_found_exception":
+            return f'{self.url} has no index "{self.index}". Check opensearch.index in {self.config_path}.'
+        return (
+            f"OpenSearch at {self.url} answered {error.status_code}: {reason_of(error.info or error.error)}."
+        )
+
+
+def reason_of(error: Any) -> str:
+    """Return the outermost and the innermost cause of an OpenSearch error."""
+    reasons = []
+    while isinstance(error, dict):
+        reasons += [error[key] for key in ("reason", "message") if isinstance(error.get(key), str)]
+        inner = [
+            error.get("error"),
+            *error.get("failed_shards", ()),
+            error.get("caused_by"),
+            error.get("reason"),
+        ]
+        error = next(filter(None, inner), None if reasons else error.get("type"))
+    reasons = [" ".join(str(reason).split())[:300].rstrip(".") for reason in (*reasons, error) if reason]
+    first, last = (reasons[0], reasons[-1]) if reasons else ("no reason was given", "")
+    return first if last in first else f"{first}: {last}"
+
+
+def _aws_signer(region: str, service: str) -> Any:
+    try:
+        import botocore.session
+    except ImportError as error:
+        raise RerankError("Signing for AWS needs botocore. Run: pip install botocore") from error
+    if (credentials := botocore.session.get_session().get_credentials()) is None:
+        raise RerankError("No AWS credentials were found. Set AWS_PROFILE, or the AWS_* key variables.")
+    return opensearchpy.Urllib3AWSV4SignerAuth(credentials, region, service)

@@ -1,0 +1,92 @@
+"""Which arm a user is in.
+
+A hash of the experiment's name and the user's id picks one of N_BUCKETS, and each bucket belongs to an arm.
+The table of owners is in the store. When shares change, only the buckets that an arm must give up move.
+"""
+
+import hashlib
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from rerank_server.experiments.store import FORMAT_VERSION, EventStore
+
+N_BUCKETS = 10_000
+
+
+class Phase(msgspec.Struct):
+    """A stretch of time with one design. `design` is a hash of the arms' settings, shares apart."""
+
+    number: int
+    started_ms: int
+    shares: dict[str, float]
+    design: str
+
+
+class Split(msgspec.Struct):
+    """`owners` has a byte for each bucket: its arm's position among the last phase's shares."""
+
+    version: int
+    phases: list[Phase]
+    owners: bytes
+
+    def arms_by_bucket(self) -> list[str]:
+        names = list(self.phases[-1].shares)
+        return [names[owner] for owner in self.owners]
+
+
+def stable_hash(text: str) -> int:
+    """Return 63 bits that are the same in every process, and unrelated for related texts."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+
+def read_split(store: EventStore, experiment: str) -> Split | None:
+    return store.snapshot(f"split/{experiment}").decoded(Split)
+
+
+def enter_phase(
+    store: EventStore, experiment: str, shares: Mapping[str, float], design: str, now_ms: int
+) -> Split:
+    """Return the stored split, after starting a new phase if the shares or the design have changed."""
+    quotas = _quotas(shares)
+    exact = {name: quota / N_BUCKETS for name, quota in quotas.items()}
+    while True:
+        snapshot = store.snapshot(f"split/{experiment}")
+        stored = snapshot.decoded(Split)
+        phases = stored.phases if stored else []
+        if stored and (phases[-1].shares, phases[-1].design) == (exact, design):
+            return stored
+        owners = _allot(experiment, quotas, stored.arms_by_bucket() if stored else None)
+        split = Split(FORMAT_VERSION, [*phases, Phase(len(phases) + 1, now_ms, exact, design)], owners)
+        if store.publish(f"split/{experiment}", msgspec.json.encode(split), snapshot.revision):
+            return split
+
+
+def _quotas(shares: Mapping[str, float]) -> dict[str, int]:
+    """Go by name, so that the order of the arms in the config changes nothing."""
+    names = sorted(shares)
+    ends = np.cumsum([0, *(shares[name] for name in names)])
+    return dict(zip(names, np.diff(np.round(N_BUCKETS * ends / ends[-1])).astype(int).tolist(), strict=True))
+
+
+def _allot(experiment: str, quotas: Mapping[str, int], before: list[str] | None) -> bytes:
+    """Give each arm its quota, and move no bucket that need not move.
+
+    Each arm has a random time to reach each bucket, shorter with a larger share. The first to arrive takes a
+    new bucket, so that even a server that starts on an empty store keeps most users where they were.
+    """
+    names, sizes = list(quotas), np.array(list(quotas.values()))
+    draws = [hashlib.shake_128(f"{experiment}\0{name}".encode()).digest(4 * N_BUCKETS) for name in names]
+    uniform = (np.array([np.frombuffer(draw, "<u4") for draw in draws]) + 0.5) / 2**32
+    times = -np.log(uniform) / (sizes[:, None] + 1e-9)
+    position = {name: at for at, name in enumerate(names)}
+    owners = times.argmin(0) if before is None else np.array([position.get(name, -1) for name in before])
+    for arm, size in enumerate(sizes):
+        held = np.flatnonzero(owners == arm)
+        lead = np.delete(times, arm, 0)[:, held].min(0, initial=np.inf) / times[arm, held]
+        owners[held[np.argsort(-lead, kind="stable")[size:]]] = -1
+    for arm, size in enumerate(sizes):
+        free = np.flatnonzero(owners < 0)
+        owners[free[np.argsort(times[arm, free], kind="stable")[: size - (owners == arm).sum()]]] = arm
+    return owners.astype(np.uint8).tobytes()

@@ -1,0 +1,71 @@
+"""Keeps the writing of impressions off the request's path."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from rerank_server.experiments.store import EventStore, Impression, Loss, StoreError
+
+FLUSH_SECONDS, RETRY_SECONDS = 0.05, 1
+MAX_WAITING, BATCH_SIZE = 50_000, 1000
+
+_log = logging.getLogger(__name__)
+
+
+class ImpressionLog:
+    """While the store fails, impressions wait here. Those past the limit are dropped, and counted in it."""
+
+    def __init__(self, store: EventStore, clock: Callable[[], int]) -> None:
+        self._store, self._clock = store, clock
+        self._waiting: deque[Impression] = deque()
+        self._batch: list[Impression] = []
+        self._n_lost = 0
+        self._has_work, self._stopping = threading.Event(), threading.Event()
+        self._flush_lock, self._loss_lock = threading.Lock(), threading.Lock()
+
+    def add(self, impression: Impression) -> None:
+        if len(self._waiting) < MAX_WAITING:
+            self._waiting.append(impression)
+        else:
+            self.count_lost(1)
+        if not self._has_work.is_set():
+            self._has_work.set()
+
+    def count_lost(self, n_searches: int) -> None:
+        with self._loss_lock:
+            self._n_lost += n_searches
+
+    def flush(self) -> None:
+        """Store all that was added before this call."""
+        with self._flush_lock:
+            n_left = len(self._waiting)
+            while self._batch or n_left:
+                if not self._batch:
+                    self._batch = [self._waiting.popleft() for _ in range(min(n_left, BATCH_SIZE))]
+                    n_left -= len(self._batch)
+                self._store.add_impressions(self._batch)
+                self._batch = []
+            if n_lost := self._n_lost:
+                self._store.add_loss(Loss(self._clock(), n_lost))
+                self.count_lost(-n_lost)
+
+    def keep_flushing(self) -> None:
+        """Run until `stop`. With nothing to write, this sleeps."""
+        pause_seconds = FLUSH_SECONDS
+        while self._has_work.wait() and not self._stopping.wait(pause_seconds):
+            self._has_work.clear()
+            try:
+                self.flush()
+                pause_seconds = FLUSH_SECONDS
+            except StoreError as error:
+                if pause_seconds != RETRY_SECONDS:
+                    _log.error("%s Searches go on, and up to %d impressions wait.", error, MAX_WAITING)
+                pause_seconds = RETRY_SECONDS
+                self._has_work.set()
+            if self._stopping.is_set():  # its wake-up may have been cleared above
+                return
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._has_work.set()
