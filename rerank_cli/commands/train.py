@@ -93,11 +93,13 @@ class TrainingOptions:
     def folder(self, source: DataOptions) -> Path:
         """Return where the model goes, and refuse now whatever could not be written after training."""
         from rerank_server.core.model_store import check_replaceable
+        from rerank_server.scoring.sources import learned_paths
 
         if (out := self.out) is None:
-            if not source.config.exists() or not (config := source.load_config()).models:
+            models = source.load_config().models if source.config.exists() else {}
+            if not (paths := learned_paths(models, source.config.parent)):
                 raise RerankError("Name the model's folder with --out, or under `models` in the config.")
-            out = config.resolve(next(iter(config.models.values())))
+            out = next(iter(paths.values()))
         check_replaceable(out)
         check_report_path(self.report, out)
         return out

@@ -60,7 +60,7 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         parts = divide(dataset, None, seed=0)
         if parts.test is None:
             raise RerankError(f"{collection.split or collection.judgments} leaves no query to test on.")
-        model = train_and_save(parts, Params(), config.resolve(config.models["ltr"]))
+        model = train_and_save(parts, Params(), config.resolve(Path(str(config.models["ltr"]))))
         note(f"Trained {model.forest.n_trees:,} trees on {parts.train.n_queries:,} queries.")
 
         address = stack.enter_context(serving(Reranker.from_config(config)))
