@@ -124,14 +124,16 @@ class Reranker:
         arm, choice, impression = visit = experiment.admit(request)
         model, weights = arm.model, choice.weights
         if impression.left_out:
+            if not request.arm:
+                impression.arm, model, weights = DEFAULT_ARM, self._default, self._config.weights or {}
             model, weights = self._overridden(request, model, weights)
             impression.weights = spell_weights(weights)
-            if not request.arm:
-                impression.arm = DEFAULT_ARM
         page = slice(request.offset, request.offset + min(request.size or MAX_SHOWN, MAX_SHOWN))
         try:
             likeness = self._blender.likeness(request)
-            if arm.teams and not (request.model or request.weights):
+            if arm.teams and (
+                not impression.left_out or (request.arm and not (request.model or request.weights))
+            ):
                 ordered, teams = self._interleave(request, visit, likeness)
                 impression.teams = teams[page]
             else:
@@ -248,7 +250,7 @@ class Reranker:
             return self._scorer(request.model or self._default).is_slow
         if not self._slow_arms or request.arm:
             return request.arm in self._slow_arms
-        return not (arm := self.experiment.arm_of(request)) or arm.name in self._slow_arms
+        return not request.user_id or self.experiment.arm_of(request.user_id).name in self._slow_arms
 
     def warm_up(self) -> None:
         """Load or compile all that a request can reach, and open the log."""

@@ -61,6 +61,7 @@ class Experiment:
         self.arms, self._config, self._events, self._follower = arms, config, events, follower
         self._name, self._open_store = config.name if config else "", open_store
         self._clock, self._has_threads = clock or now_ms, clock is None
+        self._splits_anonymous = not config or config.anonymous == "split"
         self._by_bucket: list[Arm] = []
         self._recent: dict[int, Impression] = {}
         self._less_recent: dict[int, Impression] = {}
@@ -126,25 +127,23 @@ class Experiment:
             while chore.step():
                 pass
 
-    def arm_of(self, request: RankRequest) -> Arm | None:
-        """Return None where that is left to chance. An arm that the request names must exist."""
-        if request.arm:
-            return self.arms[request.arm]
+    def arm_of(self, user_id: str) -> Arm:
         if not self._by_bucket:
             self.start()
-        unit = request.user_id or request.query_id
-        return self._by_bucket[stable_hash(f"{self._name}\0{unit}") % N_BUCKETS] if unit else None
+        return self._by_bucket[stable_hash(f"{self._name}\0{user_id}") % N_BUCKETS]
 
     def admit(self, request: RankRequest) -> Visit:
-        if not self._by_bucket:
-            self.start()
+        """An arm that the request names must exist."""
         time_ms, user_id, query = self._clock(), request.user_id, request.query[:MAX_QUERY_CHARACTERS]
         query_id = request.query_id or os.urandom(16).hex()
         if len(query_id) > MAX_ID_CHARACTERS:
             raise RerankError(f"`query_id` may have {MAX_ID_CHARACTERS} characters.")
         user, key = stable_hash(user_id or query_id), stable_hash(f"{self._name}\0{user_id}\0{query}")
-        arm = self.arm_of(request) or self._by_bucket[user % N_BUCKETS]
-        left_out = bool(request.arm or request.model or request.weights)
+        arm = self.arm_of(user_id or query_id)
+        arm = self.arms.get(request.arm, arm)
+        left_out = bool(
+            request.arm or request.model or request.weights or not (user_id or self._splits_anonymous)
+        )
         impression = Impression(
             query_id, time_ms, user, key, query, not user_id, "", left_out, self._name, self._phase
         )

@@ -144,6 +144,7 @@ class ExperimentConfig(Section):
     arms: Annotated[dict[Name, ArmConfig], Field(max_length=64), AfterValidator(_whole_traffic)]
     baseline: Name | None = Field(None, description="The first arm by default.")
     metric: Metric = Field("reward", description="What the verdict goes by.")
+    anonymous: Literal["split", "leave_out"] = Field("split", description="For searches without a user id.")
     time_zone: Annotated[str, AfterValidator(_known_zone)] | None = Field(None, description="UTC by default.")
 
     @model_validator(mode="after")

@@ -19,7 +19,8 @@ WHOLE = {"status": 200, "_shards": {"total": 2, "successful": 2, "failed": 0}}
 
 @pytest.fixture
 def answering(tmp_path, monkeypatch):
-    monkeypatch.setattr(connection, "_RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr(connection, "RETRY_PAUSES_SECONDS", (0, 0))
+    monkeypatch.setattr("rerank_server.core.cluster.RETRY_PAUSES_SECONDS", (0, 0))
 
     @contextmanager
     def answering(*replies, tls=None, **settings):

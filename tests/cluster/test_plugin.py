@@ -349,6 +349,7 @@ def test_the_logged_request_is_the_served_one(client, server):
     request = logged(client)
     assert server.requests == []
     reranked(client, _source={"excludes": ["votes"]})
+    request.size = 10  # the page, which a log has none of
     assert server.requests == [request]
 
 

@@ -16,6 +16,7 @@ import org.opensearch.core.common.io.stream.NamedWriteableRegistry;
 import org.opensearch.index.query.QueryBuilders;
 import org.opensearch.search.SearchExtBuilder;
 import org.opensearch.search.SearchModule;
+import org.rerankserver.api.v1.RerankResponse;
 import org.rerankserver.plugin.features.FeaturePlan;
 import org.rerankserver.plugin.features.FieldSpec;
 import org.rerankserver.plugin.search.Reason;
@@ -26,12 +27,26 @@ import org.rerankserver.plugin.search.RerankReport;
 class BetweenNodesTest {
     static Stream<SearchExtBuilder> exts() {
         return Stream.of(
-                new RerankParams("alien", "u1", Map.of("device", "mobile"), "q1", "ltr", -5),
+                new RerankParams(
+                        "alien",
+                        "u1",
+                        Map.of("device", "mobile"),
+                        "q1",
+                        new RerankParams.Choice("ltr", "a", Map.of("freshness", 0.5)),
+                        -5),
                 new FeaturePlan(
                         List.of("title@1"),
                         List.of(QueryBuilders.matchQuery("title", "alien")),
                         List.of(FieldSpec.of("released", "date"), FieldSpec.of("maker.name", "text"))),
-                RerankReport.reranked("q1", "a", "ltr", "3fa9", 0.1f),
+                RerankReport.reranked(
+                        "q1",
+                        RerankResponse.newBuilder()
+                                .setArm("a")
+                                .setModel("ltr")
+                                .putWeights("freshness", 0.5)
+                                .addNotes("cut short")
+                                .build(),
+                        0.1f),
                 RerankReport.notReranked("q1", new Reason(Reason.Code.SORTED, "why")));
     }
 

@@ -19,11 +19,25 @@ sealed interface PendingSearch {
         return (PendingSearch) context.getAttribute(KEY);
     }
 
+    /** Returns the search without its candidates. */
+    static RerankRequest.Builder describe(RerankParams params, int from) {
+        return RerankRequest.newBuilder()
+                .setQuery(params.query())
+                .setQueryId(params.queryId())
+                .setUserId(params.userId())
+                .putAllContext(params.context())
+                .setTimeMs(params.timeMs())
+                .setModel(params.choice().model())
+                .setArm(params.choice().arm())
+                .putAllWeights(params.choice().weights())
+                .setOffset(from);
+    }
+
     /** Left as it is, being of a kind that cannot be reranked. */
     record Skipped(RerankParams params, Reason reason) implements PendingSearch {}
 
     /** Left as it is, because a feature query could not be built. */
-    record Failed(RerankParams params, RerankFailure failure) implements PendingSearch {}
+    record Failed(RerankParams params, int from, RerankFailure failure) implements PendingSearch {}
 
     /** Widened to the window. {@code from} and {@code size} are the caller's. */
     record Widened(RerankParams params, FeaturePlan plan, int window, int from, int size, boolean explain)
@@ -31,14 +45,7 @@ sealed interface PendingSearch {
 
         /** Serving sends this and training logs it, so their features cannot differ. */
         RerankRequest toRequest(SearchHit[] hits) {
-            RerankRequest.Builder request = RerankRequest.newBuilder()
-                    .setQuery(params.query())
-                    .setQueryId(params.queryId())
-                    .setUserId(params.userId())
-                    .putAllContext(params.context())
-                    .setTimeMs(params.timeMs())
-                    .setModel(params.model())
-                    .setExplain(explain);
+            RerankRequest.Builder request = describe(params, from).setSize(size).setExplain(explain);
             Candidates.addTo(request, plan, Arrays.asList(hits).subList(0, Math.min(window, hits.length)));
             return request.build();
         }

@@ -75,6 +75,7 @@ public final class ProcessorFactories {
                     tag,
                     description,
                     request -> servers.rerank(server, request, timeoutMs),
+                    fallback -> servers.missed(server, fallback),
                     parameters.threadContext,
                     parameters.genericExecutor::accept,
                     failures);

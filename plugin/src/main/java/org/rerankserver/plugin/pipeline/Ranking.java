@@ -41,10 +41,10 @@ final class Ranking {
             require(Float.isFinite(modelScores[rank]), "a score is not finite");
             require(rank == 0 || modelScores[rank] <= modelScores[rank - 1], "the scores rise down the list");
         }
-        if (reply.hasExplanation()) {
-            long cells = (long) n * reply.getExplanation().getFeaturesCount();
-            packed(reply.getExplanation().getValues(), cells, "feature values");
-            packed(reply.getExplanation().getContributions(), cells, "contributions");
+        for (var given : List.of(reply.getExplanation(), reply.getParts())) {
+            long cells = (long) n * given.getFeaturesCount();
+            packed(given.getValues(), cells, "feature values");
+            packed(given.getContributions(), cells, "contributions");
         }
         floor = n == window && hits[n - 1].getScore() > 0 ? hits[n - 1].getScore() : 0;
         offset = n == 0 ? 0 : Math.max(0, floor - modelScores[n - 1]);
@@ -66,7 +66,7 @@ final class Ranking {
     }
 
     RerankReport report(String queryId) {
-        return RerankReport.reranked(queryId, reply.getArm(), reply.getModel(), reply.getModelVersion(), offset);
+        return RerankReport.reranked(queryId, reply, offset);
     }
 
     /** Gives the window's hits, which are in the engine's order, their new scores. */
@@ -82,7 +82,23 @@ final class Ranking {
 
     private Explanation explain(int rank, Explanation firstStage) {
         List<Explanation> details = new ArrayList<>();
-        details.add(Explanation.match(modelScores[rank], "model " + reply.getModel(), contributions(order[rank])));
+        String model = "model " + reply.getModel();
+        List<Explanation> byFeature =
+                reply.hasExplanation() ? contributions(reply.getExplanation(), order[rank]) : List.of();
+        if (reply.hasParts()) {
+            List<Explanation> parts = contributions(reply.getParts(), order[rank]);
+            parts.removeFirst(); // a blend has no base
+            if (!byFeature.isEmpty()) {
+                double sum = byFeature.stream()
+                        .mapToDouble(part -> part.getValue().doubleValue())
+                        .sum();
+                parts.add(Explanation.match(
+                        0, "relevance is scaled from", Explanation.match((float) sum, model, byFeature)));
+            }
+            details.add(Explanation.match(modelScores[rank], "blend of objectives", parts));
+        } else {
+            details.add(Explanation.match(modelScores[rank], model, byFeature));
+        }
         details.add(Explanation.match(offset, "score_offset"));
         if (firstStage != null) {
             details.add(firstStage);
@@ -90,11 +106,7 @@ final class Ranking {
         return Explanation.match(scoreAt(rank), "grpc_rerank: model plus score_offset; last, the first stage", details);
     }
 
-    private List<Explanation> contributions(int position) {
-        if (!reply.hasExplanation()) {
-            return List.of();
-        }
-        var given = reply.getExplanation();
+    private static List<Explanation> contributions(org.rerankserver.api.v1.Explanation given, int position) {
         ByteBuffer values = littleEndian(given.getValues());
         ByteBuffer contributions = littleEndian(given.getContributions());
         List<Explanation> details = new ArrayList<>(List.of(Explanation.match(given.getBase(), "base")));

@@ -4,6 +4,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.CompletionException;
 import java.util.concurrent.Executor;
 import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
 import java.util.function.Function;
 import org.opensearch.action.search.SearchRequest;
 import org.opensearch.action.search.SearchResponse;
@@ -13,6 +14,7 @@ import org.opensearch.core.action.ActionListener;
 import org.opensearch.search.SearchHits;
 import org.opensearch.search.pipeline.PipelineProcessingContext;
 import org.opensearch.search.pipeline.SearchResponseProcessor;
+import org.rerankserver.api.v1.Fallback;
 import org.rerankserver.api.v1.RerankRequest;
 import org.rerankserver.api.v1.RerankResponse;
 import org.rerankserver.plugin.search.Reason;
@@ -23,6 +25,7 @@ import org.rerankserver.plugin.search.RerankReport;
 /** The response processor for serving: asks the server for an order, and keeps the engine's if anything fails. */
 final class RerankProcessor extends PairedProcessor implements SearchResponseProcessor {
     private final Function<RerankRequest, CompletableFuture<RerankResponse>> server;
+    private final Consumer<Fallback> fallbacks;
     private final ThreadContext threadContext;
     private final Executor executor;
     private final FailureLog failures;
@@ -31,11 +34,13 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
             String tag,
             String description,
             Function<RerankRequest, CompletableFuture<RerankResponse>> server,
+            Consumer<Fallback> fallbacks,
             ThreadContext threadContext,
             Executor executor,
             FailureLog failures) {
         super(tag, description);
         this.server = server;
+        this.fallbacks = fallbacks;
         this.threadContext = threadContext;
         this.executor = executor;
         this.failures = failures;
@@ -61,8 +66,11 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
                         RerankReport.notReranked(skipped.params().queryId(), skipped.reason()),
                         0));
             case PendingSearch.Failed failed ->
-                listener.onResponse(
-                        Responses.with(response, response.getHits(), report(failed.params(), failed.failure()), 0));
+                listener.onResponse(Responses.with(
+                        response,
+                        response.getHits(),
+                        fallBack(failed.params(), failed.from(), response.getHits(), failed.failure(), 0),
+                        0));
             case PendingSearch.Widened search ->
                 rerank(
                         search,
@@ -102,17 +110,24 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
             report = ranking.report(search.params().queryId());
         } else {
             page = Responses.page(hits, search.from(), search.size(), rank -> rank, hits.getMaxScore());
-            report = report(search.params(), error);
+            report = fallBack(search.params(), search.from(), page, error, System.nanoTime() - start);
         }
         return Responses.with(response, page, report, TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - start));
     }
 
-    private RerankReport report(RerankParams params, Throwable error) {
+    private RerankReport fallBack(RerankParams params, int from, SearchHits page, Throwable error, long waitedNanos) {
         Throwable cause = error instanceof CompletionException ? error.getCause() : error;
         RerankFailure failure = cause instanceof RerankFailure known
                 ? known
                 : new RerankFailure(new Reason(Reason.Code.PLUGIN_ERROR, "see the node's log"), cause);
         failures.add(params.queryId(), failure);
+        RerankRequest.Builder shown = PendingSearch.describe(params, from);
+        page.forEach(hit -> shown.addIds(hit.getId()));
+        fallbacks.accept(Fallback.newBuilder()
+                .setRequest(shown)
+                .setReason(failure.reason().code().label())
+                .setWaitedMs(waitedNanos / 1e6f)
+                .build());
         return RerankReport.notReranked(params.queryId(), failure.reason());
     }
 }

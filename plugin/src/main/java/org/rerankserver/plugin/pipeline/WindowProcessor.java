@@ -15,6 +15,7 @@ import org.rerankserver.plugin.features.FieldSpec;
 import org.rerankserver.plugin.search.Reason;
 import org.rerankserver.plugin.search.RerankFailure;
 import org.rerankserver.plugin.search.RerankParams;
+import org.rerankserver.plugin.search.UbiParams;
 
 /** The request processor: widens a search to the window, and asks the shards for features. */
 final class WindowProcessor extends PairedProcessor implements StatefulSearchRequestProcessor {
@@ -52,7 +53,7 @@ final class WindowProcessor extends PairedProcessor implements StatefulSearchReq
                 request.source() == null ? List.of() : request.source().ext();
         for (SearchExtBuilder ext : exts) {
             if (ext instanceof RerankParams params) {
-                context.setAttribute(PendingSearch.KEY, prepare(request, params));
+                context.setAttribute(PendingSearch.KEY, prepare(request, params.withIds(UbiParams.in(exts))));
                 break;
             }
         }
@@ -81,7 +82,7 @@ final class WindowProcessor extends PairedProcessor implements StatefulSearchReq
                     queries.stream().map(query -> query.forSearch(params)).toList(),
                     fields);
         } catch (RerankFailure failure) {
-            return new PendingSearch.Failed(params, failure);
+            return new PendingSearch.Failed(params, from, failure);
         }
         widen(source, plan, Math.clamp((long) from + size, window, Integer.MAX_VALUE));
         return new PendingSearch.Widened(params, plan, window, from, size, Boolean.TRUE.equals(source.explain()));

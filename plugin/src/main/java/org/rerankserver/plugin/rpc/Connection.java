@@ -11,14 +11,19 @@ import io.grpc.stub.StreamObserver;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicLong;
+import java.util.function.UnaryOperator;
+import org.rerankserver.api.v1.EventServiceGrpc;
+import org.rerankserver.api.v1.Receipt;
 import org.rerankserver.api.v1.RerankRequest;
 import org.rerankserver.api.v1.RerankResponse;
 import org.rerankserver.api.v1.RerankServiceGrpc;
+import org.rerankserver.api.v1.SendFallbacksRequest;
 
 /** The channel to one server. */
 final class Connection implements AutoCloseable {
     private static final long REDIAL_NANOS = TimeUnit.MILLISECONDS.toNanos(100);
     private static final int CONNECT_TIMEOUT_MS = 2000;
+    private static final int FALLBACKS_TIMEOUT_MS = 15_000;
     private static final int MAX_REPLY_BYTES = 64 << 20;
 
     private final ManagedChannel channel;
@@ -49,28 +54,46 @@ final class Connection implements AutoCloseable {
 
     CompletableFuture<RerankResponse> rerank(RerankRequest request, int timeoutMs) {
         redialIfDown();
-        CompletableFuture<RerankResponse> result = new CompletableFuture<>();
+        var reply = new Reply<>(RerankResponse.getDefaultInstance(), error -> CallFailures.explain(error, timeoutMs));
         RerankServiceGrpc.newStub(channel)
                 .withDeadlineAfter(timeoutMs, TimeUnit.MILLISECONDS)
-                .rerank(request, new StreamObserver<>() {
-                    private RerankResponse reply = RerankResponse.getDefaultInstance();
+                .rerank(request, reply);
+        return reply.result;
+    }
 
-                    @Override
-                    public void onNext(RerankResponse value) {
-                        reply = value;
-                    }
+    /** Leaves dialling again to the searches, and to gRPC's own backoff. */
+    CompletableFuture<Receipt> sendFallbacks(SendFallbacksRequest batch) {
+        var reply = new Reply<>(Receipt.getDefaultInstance(), error -> error);
+        EventServiceGrpc.newStub(channel)
+                .withDeadlineAfter(FALLBACKS_TIMEOUT_MS, TimeUnit.MILLISECONDS)
+                .sendFallbacks(batch, reply);
+        return reply.result;
+    }
 
-                    @Override
-                    public void onError(Throwable error) {
-                        result.completeExceptionally(CallFailures.explain(error, timeoutMs));
-                    }
+    private static final class Reply<T> implements StreamObserver<T> {
+        private final CompletableFuture<T> result = new CompletableFuture<>();
+        private final UnaryOperator<Throwable> explain;
+        private T value;
 
-                    @Override
-                    public void onCompleted() {
-                        result.complete(reply);
-                    }
-                });
-        return result;
+        Reply(T absent, UnaryOperator<Throwable> explain) {
+            this.value = absent;
+            this.explain = explain;
+        }
+
+        @Override
+        public void onNext(T received) {
+            value = received;
+        }
+
+        @Override
+        public void onError(Throwable error) {
+            result.completeExceptionally(explain.apply(error));
+        }
+
+        @Override
+        public void onCompleted() {
+            result.complete(value);
+        }
     }
 
     /**

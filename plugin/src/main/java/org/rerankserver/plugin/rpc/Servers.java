@@ -1,6 +1,7 @@
 package org.rerankserver.plugin.rpc;
 
 import com.google.common.net.HostAndPort;
+import io.grpc.Status;
 import io.grpc.netty.shaded.io.netty.channel.EventLoopGroup;
 import io.grpc.netty.shaded.io.netty.channel.nio.NioEventLoopGroup;
 import java.util.Map;
@@ -14,8 +15,10 @@ import org.opensearch.common.settings.ClusterSettings;
 import org.opensearch.common.settings.Setting;
 import org.opensearch.common.settings.Settings;
 import org.opensearch.common.util.concurrent.OpenSearchExecutors;
+import org.rerankserver.api.v1.Fallback;
 import org.rerankserver.api.v1.RerankRequest;
 import org.rerankserver.api.v1.RerankResponse;
+import org.rerankserver.api.v1.SendFallbacksRequest;
 import org.rerankserver.plugin.search.Reason;
 import org.rerankserver.plugin.search.RerankFailure;
 
@@ -29,8 +32,10 @@ public final class Servers implements AutoCloseable {
                     key, "", value -> checked(key, value), Setting.Property.NodeScope, Setting.Property.Dynamic));
 
     private static final String DEFAULT_ADDRESS = "127.0.0.1:50051";
+    private static final int FALLBACK_PAUSE_MS = 250;
 
     private final Map<String, Connection> connections = new ConcurrentHashMap<>();
+    private final Map<String, MissedSearches> missed = new ConcurrentHashMap<>();
     private EventLoopGroup eventLoop;
 
     private static String checked(String key, String address) {
@@ -90,6 +95,25 @@ public final class Servers implements AutoCloseable {
                 ? CompletableFuture.failedFuture(
                         new RerankFailure(Reason.Code.UNAVAILABLE, "the server [" + name + "] has no address"))
                 : connection.rerank(request, timeoutMs);
+    }
+
+    /** Tells the server of a fallback once it answers, at whatever address it has by then. */
+    public void missed(String name, Fallback fallback) {
+        if (connections.containsKey(name) && !eventLoop.isShuttingDown()) {
+            missed.computeIfAbsent(
+                            name,
+                            key -> new MissedSearches(
+                                    batch -> sendFallbacks(name, batch),
+                                    task -> eventLoop.schedule(task, FALLBACK_PAUSE_MS, TimeUnit.MILLISECONDS)))
+                    .add(fallback);
+        }
+    }
+
+    private CompletableFuture<?> sendFallbacks(String name, SendFallbacksRequest batch) {
+        Connection connection = connections.get(name);
+        return connection == null
+                ? CompletableFuture.failedFuture(Status.UNIMPLEMENTED.asException())
+                : connection.sendFallbacks(batch);
     }
 
     @Override

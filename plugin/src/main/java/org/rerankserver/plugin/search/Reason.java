@@ -24,7 +24,11 @@ public record Reason(Code code, String detail) {
         DEADLINE_EXCEEDED,
         SERVER_ERROR,
         BAD_REPLY,
-        PLUGIN_ERROR
+        PLUGIN_ERROR;
+
+        public String label() {
+            return name().toLowerCase(Locale.ROOT);
+        }
     }
 
     public Reason {
@@ -35,6 +39,6 @@ public record Reason(Code code, String detail) {
 
     @Override
     public String toString() {
-        return code.name().toLowerCase(Locale.ROOT) + ": " + detail;
+        return code.label() + ": " + detail;
     }
 }

@@ -14,24 +14,29 @@ import org.opensearch.core.xcontent.XContentParser;
 import org.opensearch.core.xcontent.XContentParser.Token;
 import org.opensearch.search.SearchExtBuilder;
 
-/** A search's {@code ext.grpc_rerank}, with its defaults filled in. An absent text is empty. */
+/** A search's {@code ext.grpc_rerank}, with the clock filled in. An absent text is empty. */
 public final class RerankParams extends SearchExtBuilder {
     public static final String NAME = "grpc_rerank";
+
+    /** What a search asks for in place of the server's own choice. */
+    public record Choice(String model, String arm, Map<String, Double> weights) {
+        public static final Choice NONE = new Choice("", "", Map.of());
+    }
 
     private final String query;
     private final String userId;
     private final Map<String, String> context;
     private final String queryId;
-    private final String model;
+    private final Choice choice;
     private final long timeMs;
 
     public RerankParams(
-            String query, String userId, Map<String, String> context, String queryId, String model, long timeMs) {
+            String query, String userId, Map<String, String> context, String queryId, Choice choice, long timeMs) {
         this.query = query;
         this.userId = userId;
         this.context = context;
         this.queryId = queryId;
-        this.model = model;
+        this.choice = choice;
         this.timeMs = timeMs;
     }
 
@@ -41,7 +46,8 @@ public final class RerankParams extends SearchExtBuilder {
                 in.readString(),
                 in.readMap(StreamInput::readString, StreamInput::readString),
                 in.readString(),
-                in.readString(),
+                new Choice(
+                        in.readString(), in.readString(), in.readMap(StreamInput::readString, StreamInput::readDouble)),
                 in.readLong());
     }
 
@@ -51,6 +57,8 @@ public final class RerankParams extends SearchExtBuilder {
         String userId = "";
         String queryId = "";
         String model = "";
+        String arm = "";
+        Map<String, Double> weights = Map.of();
         Map<String, String> context = Map.of();
         long timeMs = System.currentTimeMillis();
         while (parser.nextToken() != Token.END_OBJECT) {
@@ -61,19 +69,39 @@ public final class RerankParams extends SearchExtBuilder {
                 case "user_id" -> userId = absent ? "" : text(parser, key);
                 case "query_id" -> queryId = absent ? "" : text(parser, key);
                 case "model" -> model = absent ? "" : text(parser, key);
+                case "arm" -> arm = absent ? "" : text(parser, key);
+                case "weights" -> weights = absent ? Map.of() : weights(parser);
                 case "context" -> context = absent ? Map.of() : context(parser);
                 case "time_ms" -> timeMs = absent ? timeMs : time(parser);
                 default ->
                     throw error(
                             parser,
-                            " has no key [" + key + "]. Its keys: query, user_id, context, query_id, model, time_ms");
+                            " has no key [" + key
+                                    + "]. Its keys: query, user_id, context, query_id, model, arm, weights, time_ms");
             }
         }
         if (query == null) {
             throw error(parser, " needs [query], the text that the user typed. It may be empty");
         }
-        return new RerankParams(
-                query, userId, context, queryId.isEmpty() ? UUID.randomUUID().toString() : queryId, model, timeMs);
+        return new RerankParams(query, userId, context, queryId, new Choice(model, arm, weights), timeMs);
+    }
+
+    /** Takes the ids that are absent from UBI, whose events will carry them. Failing that, makes up a query id. */
+    public RerankParams withIds(UbiParams ubi) {
+        String given = queryId.isEmpty() ? ubi.queryId() : queryId;
+        String id = given.isEmpty() ? UUID.randomUUID().toString() : given;
+        return new RerankParams(query, userId.isEmpty() ? ubi.clientId() : userId, context, id, choice, timeMs);
+    }
+
+    private static Map<String, Double> weights(XContentParser parser) throws IOException {
+        expect(parser.currentToken() == Token.START_OBJECT, parser, ".weights", "an object");
+        Map<String, Double> weights = new TreeMap<>();
+        while (parser.nextToken() != Token.END_OBJECT) {
+            String key = parser.currentName();
+            expect(parser.nextToken() == Token.VALUE_NUMBER, parser, ".weights." + key, "a number");
+            weights.put(key, parser.doubleValue());
+        }
+        return weights;
     }
 
     private static String text(XContentParser parser, String key) throws IOException {
@@ -129,8 +157,8 @@ public final class RerankParams extends SearchExtBuilder {
         return queryId;
     }
 
-    public String model() {
-        return model;
+    public Choice choice() {
+        return choice;
     }
 
     public long timeMs() {
@@ -148,7 +176,9 @@ public final class RerankParams extends SearchExtBuilder {
         out.writeString(userId);
         out.writeMap(context, StreamOutput::writeString, StreamOutput::writeString);
         out.writeString(queryId);
-        out.writeString(model);
+        out.writeString(choice.model());
+        out.writeString(choice.arm());
+        out.writeMap(choice.weights(), StreamOutput::writeString, StreamOutput::writeDouble);
         out.writeLong(timeMs);
     }
 
@@ -159,13 +189,15 @@ public final class RerankParams extends SearchExtBuilder {
                 .field("user_id", userId)
                 .field("context", context)
                 .field("query_id", queryId)
-                .field("model", model)
+                .field("model", choice.model())
+                .field("arm", choice.arm())
+                .field("weights", choice.weights())
                 .field("time_ms", timeMs)
                 .endObject();
     }
 
     private List<Object> values() {
-        return List.of(query, userId, context, queryId, model, timeMs);
+        return List.of(query, userId, context, queryId, choice, timeMs);
     }
 
     @Override

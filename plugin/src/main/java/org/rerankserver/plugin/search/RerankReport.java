@@ -2,12 +2,14 @@ package org.rerankserver.plugin.search;
 
 import java.io.IOException;
 import java.util.Base64;
+import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
 import org.opensearch.core.common.io.stream.StreamInput;
 import org.opensearch.core.common.io.stream.StreamOutput;
 import org.opensearch.core.xcontent.XContentBuilder;
 import org.opensearch.search.SearchExtBuilder;
+import org.rerankserver.api.v1.RerankResponse;
 
 /** A response's {@code ext.grpc_rerank}. */
 public final class RerankReport extends SearchExtBuilder {
@@ -23,21 +25,21 @@ public final class RerankReport extends SearchExtBuilder {
         this(in.readMap());
     }
 
-    public static RerankReport reranked(
-            String queryId, String arm, String model, String modelVersion, float scoreOffset) {
-        return new RerankReport(Map.of(
-                "reranked",
-                true,
-                "query_id",
-                queryId,
-                "arm",
-                arm,
-                "model",
-                model,
-                "model_version",
-                modelVersion,
-                "score_offset",
-                scoreOffset));
+    public static RerankReport reranked(String queryId, RerankResponse reply, float scoreOffset) {
+        Map<String, Object> entries = new TreeMap<>();
+        entries.put("reranked", true);
+        entries.put("query_id", queryId);
+        entries.put("arm", reply.getArm());
+        entries.put("model", reply.getModel());
+        entries.put("model_version", reply.getModelVersion());
+        entries.put("score_offset", scoreOffset);
+        if (reply.getWeightsCount() > 0) {
+            entries.put("weights", new TreeMap<>(reply.getWeightsMap()));
+        }
+        if (reply.getNotesCount() > 0) {
+            entries.put("notes", List.copyOf(reply.getNotesList()));
+        }
+        return new RerankReport(entries);
     }
 
     public static RerankReport notReranked(String queryId, Reason reason) {

@@ -16,7 +16,7 @@ import org.rerankserver.plugin.search.RerankParams;
 
 class QueryTemplateTest {
     private static Object render(Object value, String query) throws IOException {
-        var params = new RerankParams(query, "u1", Map.of("a.b", "mobile"), "q", "", 1234);
+        var params = new RerankParams(query, "u1", Map.of("a.b", "mobile"), "q", RerankParams.Choice.NONE, 1234);
         String json = new QueryTemplate(Map.of("key", value))
                 .render(name -> QueryTemplate.valueOf(name, params))
                 .utf8ToString();

@@ -19,6 +19,7 @@ import org.opensearch.core.action.ActionListener;
 import org.opensearch.search.SearchHits;
 import org.opensearch.search.internal.InternalSearchResponse;
 import org.opensearch.search.pipeline.PipelineProcessingContext;
+import org.rerankserver.api.v1.Fallback;
 import org.rerankserver.api.v1.RerankRequest;
 import org.rerankserver.api.v1.RerankResponse;
 import org.rerankserver.plugin.features.FeaturePlan;
@@ -27,11 +28,12 @@ import org.rerankserver.plugin.search.RerankParams;
 class RerankProcessorTest {
     private final ThreadContext threadContext = new ThreadContext(Settings.EMPTY);
     private final List<SearchResponse> answers = new ArrayList<>();
+    private final List<Fallback> fallbacks = new ArrayList<>();
     private String headerSeen;
 
     /** Asks for the best one of two hits. */
     private void search(Function<RerankRequest, CompletableFuture<RerankResponse>> server) {
-        var params = new RerankParams("x", "", Map.of(), "q", "", 0);
+        var params = new RerankParams("x", "", Map.of(), "q", RerankParams.Choice.NONE, 0);
         var context = new PipelineProcessingContext();
         var plan = new FeaturePlan(List.of(), List.of(), List.of());
         context.setAttribute(PendingSearch.KEY, new PendingSearch.Widened(params, plan, 2, 0, 1, false));
@@ -45,7 +47,7 @@ class RerankProcessorTest {
                     headerSeen = threadContext.getHeader("X-Opaque-Id");
                 },
                 error -> answers.add(null));
-        new RerankProcessor(null, null, server, threadContext, Runnable::run, new FailureLog())
+        new RerankProcessor(null, null, server, fallbacks::add, threadContext, Runnable::run, new FailureLog())
                 .processResponseAsync(new SearchRequest(), response, context, listener);
     }
 
@@ -60,6 +62,7 @@ class RerankProcessorTest {
         reply.complete(RankingTest.reply(new int[] {1, 0}, 2, 1));
         assertEquals("d1", answers.get(0).getHits().getAt(0).getId());
         assertEquals("caller", headerSeen);
+        assertTrue(fallbacks.isEmpty());
     }
 
     @Test
@@ -72,5 +75,7 @@ class RerankProcessorTest {
         assertEquals("d0", answers.get(0).getHits().getAt(0).getId());
         assertTrue(answers.get(0).toString().contains("plugin_error: "));
         assertFalse(answers.get(0).toString().contains("secret"));
+        assertEquals("plugin_error", fallbacks.getFirst().getReason());
+        assertEquals(List.of("d0"), fallbacks.getFirst().getRequest().getIdsList());
     }
 }
