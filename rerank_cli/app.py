@@ -10,6 +10,7 @@ from cyclopts import App
 from rerank_cli.commands.demo import demo
 from rerank_cli.commands.deploy import deploy
 from rerank_cli.commands.evaluate import evaluate
+from rerank_cli.commands.experiment import experiment_app
 from rerank_cli.commands.features import features
 from rerank_cli.commands.judgments import judgments_app
 from rerank_cli.commands.model import model_app
@@ -25,7 +26,7 @@ app = App(name="rerank", help="Learning to rank for OpenSearch.", help_format="p
 VERBS: tuple[Callable[..., None], ...] = (demo, features, train, tune, evaluate, serve, deploy)
 for position, verb in enumerate(VERBS):
     app.command(verb, sort_key=position)
-for group in (judgments_app, model_app, plugin_app, text_app):
+for group in (experiment_app, judgments_app, model_app, plugin_app, text_app):
     app.command(group)
 
 

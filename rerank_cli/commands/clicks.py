@@ -1,6 +1,6 @@
 """`rerank judgments from-clicks`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,7 +41,8 @@ def from_clicks(
     """Make judgments from a log of searches and clicks, with position bias removed.
 
     Args:
-        files: UBI's queries and events, or Metarank's events. With none, the config's cluster is read.
+        files: UBI's queries and events, or Metarank's events. With none, the config's event log is
+            read, or its cluster if it keeps no log.
         out: Judgment file to write. Only CSV and Parquet hold the weights and the further labels.
         index: Index or pattern to read, in place of ubi_queries and ubi_events. Repeat it for each.
         action: What one of the log's actions means, as in product_open=click. Repeat it for each.
@@ -59,9 +60,10 @@ def from_clicks(
     if files and index:
         raise RerankError("Give either files or --index, not both.")
     actions = {name: meaning for name, _, meaning in (pair.partition("=") for pair in action or ())}
+    log, configured = (read_click_files(files), {}) if files else _read_configured(config, index)
     labels = label_clicks(
-        read_click_files(files) if files else _read_cluster(config, index or UBI_INDEXES),
-        actions=actions,
+        log,
+        actions={**configured, **actions},
         max_delay_minutes=max_delay_minutes,
         votes_per_user=votes_per_user,
         bias_exponent=bias_exponent,
@@ -90,12 +92,18 @@ def from_clicks(
     say(f"Wrote {summary['n_judgments']:,} judgments for {summary['n_queries']:,} queries to {out}.")
 
 
-def _read_cluster(config: Path, indexes: Sequence[str]) -> "ClickLog":
+def _read_configured(config: Path, indexes: Sequence[str] | None) -> tuple["ClickLog", Mapping[str, str]]:
+    """Return the log, and what the config says its actions mean."""
     from rerank_server.config import load_config
-    from rerank_trainer.clicks import read_click_indexes
+    from rerank_trainer.clicks import read_click_indexes, read_click_store
     from rerank_trainer.cluster.connection import Cluster
+    from rerank_trainer.experiments.searches import opened_log
 
-    return read_click_indexes(Cluster(load_config(config)), indexes)
+    settings = load_config(config)
+    if indexes or not (settings.events or settings.experiment):
+        return read_click_indexes(Cluster(settings), indexes or UBI_INDEXES), settings.log.actions
+    with opened_log(settings) as store:
+        return read_click_store(store), settings.log.actions
 
 
 def _summary(labels: "ClickLabels") -> dict[str, Any]:

@@ -79,7 +79,7 @@ class BanditConfig(Section):
     reward_window: Milliseconds = Field(600_000, description="How long a search waits for its events.")
     update_every: Milliseconds = 60_000
     floor: float = Field(
-        0.03, gt=0, le=1, description="The share of searches spread evenly over the choices."
+        0.02, gt=0, le=1, description="The share of searches spread evenly over the choices."
     )
     half_life: Milliseconds = Field(14 * DAY_MS, description="The age at which evidence counts half.")
 

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterable
 
 from rerank_server.core.phrases import QUERY_TYPE, QueryTypes, words_of
 from rerank_server.core.request import RankRequest
+from rerank_server.experiments.settings import USER_HISTORY
 
-QUERY_LENGTH = "query.length"
+QUERY_LENGTH, TIME_OF_DAY, TIME_OF_WEEK = "query.length", "time.of_day", "time.of_week"
+BUILT_IN = (QUERY_TYPE, QUERY_LENGTH, TIME_OF_DAY, TIME_OF_WEEK, USER_HISTORY)
 MAX_VALUE_CHARACTERS = 100
 _YEAR_3000_MS = 32_503_680_000_000
 
@@ -20,10 +22,10 @@ class Signals:
         self._built_in: dict[str, Callable[[RankRequest], str]] = {
             QUERY_TYPE: query_types.of,
             QUERY_LENGTH: lambda request: ("0", "1", "2", "3", "4+")[min(len(words_of(request.query)), 4)],
-            "time.of_day": lambda request: ("night", "morning", "afternoon", "evening")[
+            TIME_OF_DAY: lambda request: ("night", "morning", "afternoon", "evening")[
                 self._moment(request).hour // 6
             ],
-            "time.of_week": lambda request: "weekend" if self._moment(request).weekday() > 4 else "weekday",
+            TIME_OF_WEEK: lambda request: "weekend" if self._moment(request).weekday() > 4 else "weekday",
         }
 
     def read(self, request: RankRequest, names: Iterable[str]) -> dict[str, str]:

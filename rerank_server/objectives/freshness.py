@@ -15,7 +15,9 @@ from rerank_server.core.request import RankRequest
 
 # 01/02/2024 is not among them: it is January in one country and February in the next.
 _FORMATS = ("%Y/%m/%d", "%Y/%m/%d %H:%M:%S", "%Y-%m-%d", "%B %d, %Y", "%b %d, %Y", "%d %B %Y", "%d %b %Y")
-_YEAR_5138_S = 10**11
+# Up to this, a number is seconds. As milliseconds it would fall in the first seven weeks of 1970.
+_YEAR_2100_S = 4_102_444_800
+_YEAR_MS = 365.2425 * 86_400_000
 
 
 def score_freshness(request: RankRequest, path: str, half_life_ms: int, out: np.ndarray) -> tuple[str, ...]:
@@ -31,8 +33,15 @@ def score_freshness(request: RankRequest, path: str, half_life_ms: int, out: np.
     else:
         dates = read_field(request, path, "date")
         counts, times_ms = dates.counts, np.asarray(dates.values)
+        if not is_in_milliseconds(times_ms):  # the shard read a numeric field
+            times_ms = times_ms * 1000 if times_ms.max() > 9999 else (times_ms - 1970) * _YEAR_MS
     _decay(np.array(counts, np.int32), np.array(times_ms, float), float(request.time_ms), half_life_ms, out)
     return notes
+
+
+def is_in_milliseconds(times: np.ndarray) -> bool:
+    """Whether a field's numbers are milliseconds, and neither seconds nor years."""
+    return not len(times) or times[0] >= _YEAR_2100_S or not 0 < times.max() < _YEAR_2100_S
 
 
 @lru_cache(maxsize=2**14)
@@ -46,7 +55,7 @@ def read_date(text: str) -> float:
     if text.isdigit() and len(text) == 8:
         text = f"{text[:4]}-{text[4:6]}-{text[6:]}"
     if len(text) > 4 and math.isfinite(number := parse_number(text)):
-        return number * 1000 if abs(number) < _YEAR_5138_S else number
+        return number * 1000 if 0 < number < _YEAR_2100_S else number
     if math.isfinite(time_ms := parse_date(text)):
         return time_ms
     for form in (*_FORMATS, None):

@@ -7,7 +7,7 @@ import polars as pl
 from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.events import ACTIONS, action_meanings
 from rerank_trainer.clicks.ledger import Ledger
-from rerank_trainer.clicks.log import MALFORMED, SEARCH, ClickLog
+from rerank_trainer.clicks.log import LEFT_OUT, MALFORMED, REPLACED, SEARCH, ClickLog
 from rerank_trainer.clicks.shown import count_shown, find_shown
 
 LATE_MINUTES = 60
@@ -74,6 +74,8 @@ def _queries(records: pl.DataFrame) -> pl.Series:
 def _usable(records: pl.DataFrame, ledger: Ledger) -> pl.DataFrame:
     unknown = pl.col("unknown")
     records = ledger.drop(records, "malformed: neither UBI's nor Metarank's JSON", unknown == MALFORMED)
+    records = ledger.drop(records, "the search chose its own model, arm or weights", unknown == LEFT_OUT)
+    records = ledger.drop(records, "a reply that came too late to be shown", unknown == REPLACED)
     for name in records["unknown"].drop_nulls().unique().sort().head(_MOST_UNKNOWN_ACTIONS):
         records = ledger.drop(records, f'the action "{name[:40]}" gives no label', unknown == name)
     records = ledger.drop(records, "some other action, which gives no label", _action.is_null())

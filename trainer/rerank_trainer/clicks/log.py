@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 SEARCH, MALFORMED = "(search)", "(malformed)"  # in brackets, to differ from any event's name
+LEFT_OUT, REPLACED = "(left out)", "(replaced)"
 _BATCH_RECORDS = 20_000
 
 
@@ -15,7 +16,7 @@ class Record(NamedTuple):
     """A search with its `hits` in order, or an event. Values are as JSON gives them; any may be None.
 
     Attributes:
-        action: SEARCH, MALFORMED or the event's own name.
+        action: SEARCH, the event's own name, or why it is of no use: MALFORMED, LEFT_OUT or REPLACED.
         search: The id that joins a search and its events.
         nameless: The search has no text, and `query` is an id that stands in for it.
         hits: Document ids, as `hit_list` joins them.

@@ -82,6 +82,8 @@ def _check_fields(cluster: Cluster, config: Config) -> None:
         found = types.get(path, set())
         if not found and not _is_in_source(cluster, path):
             raise unknown(where, path)
+        if where == "objectives.freshness":  # it also reads years and seconds
+            found = found - NUMBER_TYPES
         if advice := _wrong_type_advice(path, kind, found):
             raise RerankError(f'{config.path}, {where}: "{path}" is a field of type {min(found)}. {advice}')
 

@@ -1,0 +1,1 @@
+"""What an experiment's log shows, and rehearsals of one with simulated users."""

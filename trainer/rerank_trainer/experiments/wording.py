@@ -1,0 +1,66 @@
+"""How an experiment's results are spelt, in the terminal and on the page alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rerank_trainer.experiments.metrics import TITLES as TITLES
+
+INTERVALS = (
+    "Intervals are 95% for all arms together, by user, and stay valid however often you look. "
+    "A bandit's result includes the cost of its learning."
+)
+OFF_POLICY = (
+    "The reward if all of this arm's searches had used one choice. Each interval is 95% for one look. "
+    "Weights between choices are estimated as a mixture of their neighbours."
+)
+_EVENTS = {
+    "used": "used",
+    "duplicate": "duplicate",
+    "late": "late",
+    "orphan": "of no known search",
+    "not_shown": "on a result not shown",
+    "other_action": "of other actions",
+}
+
+
+def scope(report: Mapping[str, Any]) -> str:
+    n_users, days = sum(arm["n_users"] for arm in report["arms"].values()), report["days"]
+    span = (
+        f"{days:.1f} days"
+        if days >= 1
+        else f"{days * 24:.1f} hours"
+        if days * 24 >= 1
+        else f"{days * 1440:.1f} minutes"
+    )
+    users = "simulated users" if report.get("simulated") else "users"
+    phase = f"Phase {report['phase']} of {len(report['phases'])}"
+    return f"{phase}: {report['n_searches']:,} searches by {n_users:,} {users} in {span}."
+
+
+def accounts(report: Mapping[str, Any]) -> str:
+    counts = [f"{report['events'][key]:,} {name}" for key, name in _EVENTS.items() if report["events"][key]]
+    return (
+        f"Events: {', '.join(counts) or 'none'}. Searches left out: {report['n_left_out']:,}; "
+        f"not logged: {report['n_lost']:,}. Check of the split: p = {report['split']['p_value']:.3f}."
+    )
+
+
+def number(metric: str, value: float | None, sign: str = "") -> str:
+    if value is None:
+        return "-"
+    is_share = metric in ("ctr@1", "ctr@5", "conversion", "retention", "fallback_rate")
+    return f"{value:{sign}.2%}" if is_share else f"{value:{sign}.4f}"
+
+
+def span(metric: str, interval: Mapping[str, Any] | None, sign: str = "+") -> str:
+    if not interval or interval["low"] is None:
+        return "-"
+    return f"{number(metric, interval['low'], sign)} to {number(metric, interval['high'], sign)}"
+
+
+def latency(arm: Mapping[str, Any]) -> str:
+    return " / ".join("-" if value is None else f"{value:.2f}" for value in arm["latency_ms"].values())
+
+
+def context(cell: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key}={value or '(none)'}" for key, value in cell["context"].items()) or "all searches"
