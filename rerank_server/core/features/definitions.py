@@ -161,6 +161,8 @@ def _terms_by_candidate(request: RankRequest, path: str) -> tuple[np.ndarray, np
 class TextFeature(Definition, TextSettings):
     """A bi-encoder's similarity or a cross-encoder's logit; missing where a document has no text."""
 
+    feedback: bool = Field(False, description="Compare with the window's best matches, not with the query.")
+
     @model_validator(mode="after")
     def _names_its_text(self) -> Self:
         if not (self.paths or self.vector_field):

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -21,9 +21,16 @@ from rerank_server.core.request import READY_MADE, FieldKind, RankRequest
 from rerank_server.core.validation import validated
 
 if TYPE_CHECKING:
-    from rerank_server.core.text.matcher import Matcher
+    from rerank_server.core.text.matcher import BiEncoderMatcher, Matcher
 
 _DEFINITIONS: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, AnyDefinition | None])
+
+
+class Window(NamedTuple):
+    """A search's top hits, and their features."""
+
+    request: RankRequest
+    features: np.ndarray
 
 
 class _Binding(NamedTuple):
@@ -74,7 +81,10 @@ class FeatureSet:
 
     @property
     def looks_across_list(self) -> bool:
-        return any(isinstance(definition, RelativeFeature) for definition in self.definitions.values())
+        return any(
+            isinstance(kind, RelativeFeature) or getattr(kind, "feedback", False)
+            for kind in self.definitions.values()
+        )
 
     @property
     def queries(self) -> dict[str, dict[str, Any]]:
@@ -123,12 +133,12 @@ class FeatureSet:
         )
 
     def compute(
-        self, request: RankRequest, window: np.ndarray | None = None, categorical: Collection[str] = ()
+        self, request: RankRequest, window: Window | None = None, categorical: Collection[str] = ()
     ) -> np.ndarray:
         """Return float32[n_candidates, n_features].
 
-        Relative features compare with the candidates themselves, or with `window`: the matrix of the
-        search's top hits, for judged documents that lie beyond them. `categorical` names the
+        Relative features compare with the candidates themselves, or with `window`, for judged documents
+        that lie beyond the search's top hits. `categorical` names the
         features without a definition that the model reads as categories.
         """
         matrix, n_candidates = request.matrix, len(request.ids)
@@ -139,7 +149,7 @@ class FeatureSet:
         binding = self._bind(request.columns)
         features = np.empty((n_candidates, len(self.names)), np.float32)
         features[:, binding.targets] = matrix[:, binding.sources]
-        among = features if window is None else window
+        among = window or Window(request, features)
         with np.errstate(over="ignore", invalid="ignore"):
             for position in binding.rest:
                 name = self.names[position]
@@ -151,7 +161,7 @@ class FeatureSet:
         name: str,
         request: RankRequest,
         features: np.ndarray,
-        window: np.ndarray,
+        window: Window,
         categorical: Collection[str],
     ) -> np.ndarray | float:
         definition = self.definitions[name]
@@ -162,19 +172,28 @@ class FeatureSet:
                 return FieldFeature(field=path, categorical=is_categorical).compute(request)
         if isinstance(definition, RelativeFeature):
             other = self.names.index(definition.relative)
-            return definition.compare(features[:, other], window[:, other])
+            return definition.compare(features[:, other], window.features[:, other])
         if isinstance(definition, TextFeature):
-            matches = self.matchers[name].match(request, deadline=request.deadline)
-            if matches.is_late.any():
-                raise DeadlineError(
-                    f'The deadline came before the feature "{name}" had read every document. '
-                    "Allow more time, embed the documents ahead, or put the model last in a cascade."
-                )
-            return matches.scores
+            return self._match(name, definition, request, window.request)
         if definition and not isinstance(definition, QueryFeature):
             return definition.compute(request)
         remedy = "Pass it in `features`." if request.whole_documents else "Run `rerank deploy` again."
         raise FeatureMismatchError(f'The model needs the feature "{name}", which the request lacks. {remedy}')
+
+    def _match(
+        self, name: str, definition: TextFeature, request: RankRequest, window: RankRequest
+    ) -> np.ndarray:
+        matcher = self.matchers[name]
+        if definition.feedback:
+            matches = cast("BiEncoderMatcher", matcher).feedback(request, window, request.deadline)
+        else:
+            matches = matcher.match(request, deadline=request.deadline)
+        if matches.is_late.any():
+            raise DeadlineError(
+                f'The deadline came before the feature "{name}" had read every document. '
+                "Allow more time, embed the documents ahead, or put the model last in a cascade."
+            )
+        return matches.scores
 
     def _bind_columns(self, columns: tuple[str, ...]) -> _Binding:
         position_of = {column: position for position, column in enumerate(columns)}

@@ -16,8 +16,8 @@ from rerank_server.core.text.network import Network, has_gpu
 from rerank_server.core.text.settings import Precision
 from rerank_server.core.text.tokens import Subwords, Tokenizer, Trigrams
 
-# The most error on the probes, as a share of their scores' spread. 0.07 is a correlation of 0.9975.
-INT8_TOLERANCE, FLOAT32_TOLERANCE = 0.07, 0.01
+# The most error on the probes, as a share of their scores' spread. Real lists spread about half as far.
+INT8_TOLERANCE, FLOAT32_TOLERANCE = 0.05, 0.01
 _N_QUERY_VECTORS = 4096
 
 _SIMILARITIES: dict[Similarity, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -44,6 +44,11 @@ class Encoder:
             else Subwords(intact(folder, manifest, TOKENIZER).read_text("utf-8"), manifest.max_tokens)
         )
         self._queries = ContentCache(_N_QUERY_VECTORS)
+        self._caches: dict[int, ContentCache] = {}
+
+    def shared_cache(self, size: int) -> ContentCache:
+        """Two features that read the same text with one model need its work only once."""
+        return self._caches.setdefault(size, ContentCache(size))
 
     def score_pairs(self, query: str, texts: Sequence[str], deadline: float = math.inf) -> list[float]:
         """Return a cross-encoder's logits, for as many of the texts as the deadline allows."""

@@ -16,7 +16,7 @@ import polars as pl
 from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
 from rerank_server.core.features.definitions import FirstStageFeature
-from rerank_server.core.features.feature_set import FeatureSet
+from rerank_server.core.features.feature_set import FeatureSet, Window
 from rerank_trainer.cluster.checks import check_cluster
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.documents import logged_request
@@ -227,7 +227,7 @@ def _log_batch(
     for (query, ids), reply in zip(plan, cluster.search_each(searches, keep=["ext"]), strict=True):
         request = logged_request(reply, query.text)
         matrix = (unseen.of(query.text) or features).compute(request, window if ids else None)
-        window = window if ids else matrix
+        window = window if ids else Window(request, matrix)
         if ids or adds_negatives:
             scores = (
                 np.zeros(0, np.float32) if request.first_stage_scores is None else request.first_stage_scores

@@ -22,7 +22,7 @@ from rerank_trainer.evaluation.conventions import OURS, Convention
 from rerank_trainer.evaluation.metrics import RankedGains
 from rerank_trainer.evaluation.offline import ranked_gains
 
-_BATCH, _RETRIES = 50, 2
+_BATCH, _BATCH_MS, _RETRIES = 50, 400_000, 2
 _KEPT = ("hits.hits._id", "ext")
 
 
@@ -45,8 +45,10 @@ def rank_live(
         model: What the server must hold under that name.
     """
     queries, rows, doc_ids, offsets = _queries_of(dataset), [], [], [0]
-    for first in range(0, len(queries), _BATCH):
-        batch = queries[first : first + _BATCH]
+    # A batch must end within the client's patience, even if each search takes its whole deadline.
+    size = int(np.clip(_BATCH_MS // config.pipeline.timeout_ms, 1, _BATCH))
+    for first in range(0, len(queries), size):
+        batch = queries[first : first + size]
         for at, reply in enumerate(_search(cluster, config, batch, ranker, judged_only), first):
             if model and reply.get("hits"):
                 check_version(_outcome(reply), model)

@@ -18,6 +18,7 @@ class Dssm(Trainable):
     """The two towers share their weights, so that a word which training never saw still matches itself."""
 
     learning_rate = 1e-3
+    tokens_per_batch = 16_384  # each batch costs a pass over the whole table's gradient
 
     def __init__(self) -> None:
         super().__init__(Reading(kind="bi-encoder", max_tokens=MAX_TRIGRAMS, trigram_buckets=N_BUCKETS))

@@ -28,12 +28,12 @@ CALIBRATION = [
     ("jazz", "Blue Hour"),
     (
         "Why does the sea look blue?",
-        "Water absorbs red light more strongly than blue, so the light that comes back from below the surface "
+        "Water absorbs red light more strongly than blue, so the light that comes back from below "
         "has lost its longer wavelengths. Near a coast, algae and silt can turn it green or brown instead.",
     ),
     (
         "Loss of the p53 gene speeds up tumour growth in mice.",
-        "Cells lacking p53 failed to arrest after DNA damage (n = 48, P < 0.01), and expression of its targets "
+        "Cells lacking p53 failed to arrest after DNA damage (n = 48, P < 0.01), and its targets "
         "fell by 70%. We conclude that this pathway restrains proliferation in vivo.",
     ),
     (

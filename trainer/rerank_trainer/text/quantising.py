@@ -16,8 +16,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 # Starts the names of the nodes that give a cross-encoder's score. They are cheap, and stay in float32.
 HEAD = "head"
-# How much of a channel's size moves into the weights.
-_MIGRATION = 0.5
+# How much of a channel's size moves into the weights. On MiniLM, 0.8 halves the error and 0.5 does nothing.
+_MIGRATION = 0.8
 
 
 def write_int8(source: Path, target: Path, samples: Sequence[dict[str, np.ndarray]]) -> None:

@@ -16,14 +16,15 @@ from rerank_server.core.text.tokens import Input, Tokenizer, Tokens, padded
 if TYPE_CHECKING:
     import onnx
 
-# Small enough for a CPU's cache, and for little padding.
-_TOKENS_PER_BATCH = {"cpu": 768, "cuda": 16_384}
+_TOKENS_PER_GPU_BATCH = 16_384
 
 
 class Trainable(torch.nn.Module, ABC):
     """Attributes follow the manifest's. `learning_rate` is the default for this kind of model."""
 
     learning_rate: float
+    # Small enough for a CPU's cache, and for little padding.
+    tokens_per_batch = 768
 
     def __init__(self, reading: Reading) -> None:
         super().__init__()
@@ -118,10 +119,9 @@ class Trainable(torch.nn.Module, ABC):
         """In batches of texts of about one length."""
         tokens, device = self._tokenize(inputs), self.device
         order, outputs, first = np.argsort([-len(each.ids) for each in tokens], kind="stable"), [], 0
+        budget = self.tokens_per_batch if device.type == "cpu" else _TOKENS_PER_GPU_BATCH
         while first < len(order):
-            rows = order[
-                first : first + max(_TOKENS_PER_BATCH[device.type] // len(tokens[order[first]].ids), 1)
-            ]
+            rows = order[first : first + max(budget // len(tokens[order[first]].ids), 1)]
             arrays = padded([tokens[row] for row in rows], self.reading.pad_id)
             batch = {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
             pooling_mask = batch["attention_mask"].clone()
