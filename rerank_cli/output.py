@@ -1,6 +1,7 @@
 """Results go to stdout, progress to stderr, and users' text is never read as markup."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -29,6 +30,14 @@ def say(text: str) -> None:
 def note(text: str) -> None:
     """Print a line of progress."""
     stderr.print(printable(text), soft_wrap=True)
+
+
+@contextmanager
+def warnings_as_notes() -> Iterator[None]:
+    """Show a warning without the file and line that raised it."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
+        yield
 
 
 def print_json(result: dict[str, Any]) -> None:

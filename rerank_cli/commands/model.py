@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 model_app = App(name="model", help="Inspect and exchange models.", default_parameter=Parameter(negative=""))
 
 _N_REASONS = 4
+_BULKY_FACTS = ("history", "effects", "fronts", "missing_shares", "seen_queries")
 
 
 @model_app.command
@@ -67,9 +68,9 @@ def import_(
     """
     from rerank_server.config import load_config
     from rerank_server.core.importers import adapting
-    from rerank_server.core.model_store import load_model, save_model
+    from rerank_server.core.model_store import load_trees, save_model
 
-    model, settings = load_model(file), load_config(config) if config else None
+    model, settings = load_trees(file), load_config(config) if config else None
     names = list(settings.require("features")) if settings else None
     if features is not None:
         names = [name.strip() for name in features.split(",") if name.strip()]
@@ -113,12 +114,12 @@ def export(
             By default the one that it was trained on, or else any from 3.2.
         never_missing: Vouch that your own feature set gives every feature a value for every document.
     """
-    from rerank_server.core.model_store import load_model
+    from rerank_server.core.model_store import load_trees
     from rerank_trainer.exchange.export import export_model
 
     if out.is_dir() or path.resolve() in (out.resolve(), out.resolve().parent):
         raise RerankError(f"{out} is a folder, or part of the model. Name another file with --out.")
-    model, name = load_model(path), name or out.stem
+    model, name = load_trees(path), name or out.stem
     version = opensearch_version or model.facts.get("opensearch_version")
     exported = export_model(model, format, name=name, opensearch_version=version, never_missing=never_missing)
     set_file = out.with_suffix(".featureset.json") if exported.feature_set else None
@@ -145,23 +146,27 @@ def export(
 
 
 def _describe(model: "Model") -> dict[str, Any]:
-    shares = {measure: model.importance(measure) for measure in ("gain", "cover", "splits")}
+    shares = {measure: model.importance(measure) for measure in model.importances()}
     features = [
         {"name": name, "definition": definition, **{measure: shares[measure][name] for measure in shares}}
         for name, definition in model.features.to_json().items()
     ]
-    facts = {key: value for key, value in model.facts.items() if key != "history"}
+    facts = {key: value for key, value in model.facts.items() if key not in _BULKY_FACTS}
+    trees = {}
+    if forest := getattr(model, "forest", None):
+        trees = {"n_trees": forest.n_trees, "n_leaves": (len(forest.nodes) + forest.n_trees) // 2}
     return {
-        "n_trees": model.forest.n_trees,
-        "n_leaves": (len(model.forest.nodes) + model.forest.n_trees) // 2,
+        "model": model.summary,
+        **trees,
         "n_features": len(features),
-        "features": sorted(features, key=lambda feature: (-feature["gain"], -feature["splits"])),
+        "features": sorted(features, key=lambda feature: [-feature[measure] for measure in shares]),
         "facts": facts,
     }
 
 
 def _print_description(model: dict[str, Any]) -> None:
-    say("{n_trees:,} trees, {n_leaves:,} leaves, {n_features:,} features".format_map(model))
+    leaves = f", {model['n_leaves']:,} leaves" if "n_leaves" in model else ""
+    say(f"{model['model']}{leaves}, {model['n_features']:,} features")
     for key, value in model["facts"].items():
         if value not in (None, [], {}):
             say(f"{key}: {value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}")
@@ -169,7 +174,7 @@ def _print_description(model: dict[str, Any]) -> None:
     # Imported files may lack definitions, gains or covers.
     features = model["features"]
     words = ["name", *(["definition"] if any(feature["definition"] for feature in features) else [])]
-    measures = [key for key in ("gain", "cover", "splits") if any(feature[key] for feature in features)]
+    measures = [key for key in list(features[0])[2:] if any(feature[key] for feature in features)]
     rows = (
         [feature["name"], json.dumps(feature["definition"], ensure_ascii=False)][: len(words)]
         + [f"{feature[measure]:.1%}" for measure in measures]
@@ -181,7 +186,6 @@ def _print_description(model: dict[str, Any]) -> None:
 def _explain(model: "Model", path: Path, query_id: str | None) -> dict[str, Any]:
     import numpy as np
 
-    from rerank_server.core.importers.adapting import used_features
     from rerank_trainer.datasets.feature_files import read_feature_file
     from rerank_trainer.datasets.matching import columns_for
 
@@ -196,7 +200,10 @@ def _explain(model: "Model", path: Path, query_id: str | None) -> dict[str, Any]
     except FeatureMismatchError as error:
         advice = "`rerank model import --features` renames a model's features."
         raise FeatureMismatchError(f"{path}: {error} {advice}") from None
-    scores, explanation, used = model.score(columns), model.explain(columns), set(used_features(model))
+    scores, explanation = model.score(columns), model.explain(columns)
+    used = {
+        name for measure in model.importances() for name, share in model.importance(measure).items() if share
+    }
     hits = [
         {
             "doc_id": f"row {row + 1}" if dataset.doc_ids is None else str(dataset.doc_ids[start + row]),

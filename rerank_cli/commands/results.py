@@ -21,12 +21,12 @@ ReportPath = Annotated[Path | None, Parameter(help="An HTML file to write, with 
 N_QUERIES_PRINTED = 5
 
 
-def print_metrics(results: Mapping[str, Mapping[str, float | None]]) -> None:
+def print_metrics(results: Mapping[str, Mapping[str, float | None]], title: str = "Ranker") -> None:
     rows = [
         (name, *("-" if value is None else f"{value:.4f}" for value in values.values()))
         for name, values in results.items()
     ]
-    print_table(("Ranker", *next(iter(results.values()))), rows)
+    print_table((title, *next(iter(results.values()))), rows)
 
 
 def print_summaries(comparison: "Comparison", summaries: Mapping[str, "Summary"] | None = None) -> None:

@@ -8,7 +8,8 @@ from cyclopts import Parameter
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
 from rerank_cli.commands.results import ReportPath, check_report_path, print_metrics, save_report
-from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say
+from rerank_cli.commands.settings import DEFAULT_SETTINGS, Settings
+from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say, warnings_as_notes
 from rerank_server.core.errors import RerankError, suggest
 
 if TYPE_CHECKING:
@@ -16,60 +17,7 @@ if TYPE_CHECKING:
     from rerank_trainer.datasets.dataset import RankingDataset
     from rerank_trainer.evaluation.held_out import HeldOut
     from rerank_trainer.holdout import Parts
-    from rerank_trainer.lambdamart.params import Params
-
-
-@Parameter(name="*", group="LambdaMART (the defaults follow the data's size)")
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """The settings of `LambdaMARTRanker`.
-
-    Attributes:
-        n_estimators: Number of trees; with validation queries, the most.
-        learning_rate: Share of each tree's step that is taken.
-        max_leaves: Most leaves in a tree.
-        max_depth: Most splits above a leaf.
-        min_samples_leaf: Fewest rows in a leaf.
-        l2: Shrinks the values of small leaves.
-        subsample: Share of the queries that each tree learns from.
-        max_features: Share of the features that each split tries.
-        n_thresholds: About how many thresholds a split tries for a feature.
-        max_bins: Most bins of a feature.
-        objective: ndcg, err or map, with or without a cutoff such as @10.
-        gain: exponential, linear, or a table such as "0=0,1=1,2=10".
-        monotone: Features that may only raise or only lower a score, as in "rating=1,price=-1".
-        patience: Trees without a better validation metric, before stopping.
-        random_state: The seed.
-    """
-
-    n_estimators: int | None = None
-    learning_rate: float | None = None
-    max_leaves: int | None = None
-    max_depth: int | None = None
-    min_samples_leaf: int | None = None
-    l2: float | None = None
-    subsample: float | None = None
-    max_features: float | None = None
-    n_thresholds: int | None = None
-    max_bins: int | None = None
-    objective: str | None = None
-    gain: str | None = None
-    monotone: str | None = None
-    patience: int | None = None
-    random_state: Annotated[int | None, Parameter(alias="--seed")] = None
-
-    def params(self) -> "Params":
-        from rerank_trainer.datasets.gains import parse_gain
-        from rerank_trainer.lambdamart.params import Params
-
-        pairs = [pair.strip().partition("=") for pair in self.monotone.split(",")] if self.monotone else []
-        signs = {
-            name.strip(): {"1": 1, "+1": 1, "-1": -1, "0": 0}.get(sign.strip()) for name, _, sign in pairs
-        }
-        return Params.checked(**{**vars(self), "gain": parse_gain(self.gain), "monotone": signs or None})
-
-
-DEFAULT_SETTINGS = Settings()
+    from rerank_trainer.settings import LearnerParams
 
 
 @Parameter(name="*", group="Training")
@@ -81,7 +29,7 @@ class TrainingOptions:
         out: The model's folder; by default the config's first model.
         valid: A feature file of other queries, to stop early on.
         categorical: Columns of a feature file that hold category numbers.
-        n_jobs: Threads. The model is the same with any number.
+        n_jobs: Threads. Trees come out the same with any number.
     """
 
     out: Path | None = None
@@ -149,12 +97,12 @@ def train(
     settings: Settings = DEFAULT_SETTINGS,
     json: JsonFlag = False,
 ) -> None:
-    """Train LambdaMART, and measure it on held-out queries. After Ctrl-C, the same command resumes.
+    """Train a ranker, and measure it on held-out queries. After Ctrl-C, the same command resumes.
 
     Args:
         test_share: Share of the queries to keep out of training: 0.2 of judgments, 0 of other tools' files.
         folds: Measure by cross-validation in this many folds, and then train on all of the queries.
-        init_model: A model to add trees to.
+        init_model: A model to add trees to, or a network to fine-tune.
     """
     from rerank_server.core.model_store import load_model
     from rerank_trainer.evaluation.conventions import OURS
@@ -169,7 +117,7 @@ def train(
     )
     folded = None if folds is None else _cross_validate(parts, params, folds, run)
     measured = {"cross_validation": folded.to_json()} if folded else None
-    model = train_and_save(parts, params, out, measured, **run)
+    model = train_and_save(parts, params, out, measured, traces_front=bool(options.report), **run)
     if options.report:
         held_out = rank_test(parts, model) or folded
         kind = "cross-validated" if held_out is folded else "held-out"
@@ -177,31 +125,43 @@ def train(
 
     facts = model.facts
     if json:
-        saved = {"out": str(out), "n_trees": model.forest.n_trees}
-        print_json({**account, **saved, "gain": facts["gain"], "metrics": facts["metrics"]})
+        print_json(
+            {**account, **describe_saved(model, out), "gain": facts["gain"], "metrics": facts["metrics"]}
+        )
         return
-    say(f"Saved {model.forest.n_trees:,} trees to {out}.")
+    say(f"Saved {model.summary} to {out}.")
     for metric, value in facts["metrics"].get("validation", {}).items():
         say(f"Validation {metric}, on which training stopped: {value:.4f}")
     for key, kind in (("cross_validation", "cross-validated"), ("test", "held-out")):
         if found := facts["metrics"].get(key):
             say(f"On {found['n_queries']:,} {kind} queries:")
             print_metrics(found["rankers"])
+    if objectives := facts["metrics"].get("objectives"):
+        say(f"On the {objectives['queries']} queries, by each label:")
+        print_metrics(
+            {name: {objectives["metric"]: value} for name, value in objectives["values"].items()}, "Label"
+        )
     say(OURS.describe(gain_of(model, dataset.labels)))
 
 
-def _cross_validate(parts: "Parts", params: "Params", n_folds: int, run: dict[str, Any]) -> "HeldOut":
+def _cross_validate(parts: "Parts", params: "LearnerParams", n_folds: int, run: dict[str, Any]) -> "HeldOut":
     from rerank_trainer.evaluation.held_out import cross_validate
-    from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
+    from rerank_trainer.fitting import RunOptions
+    from rerank_trainer.learners import train_model
 
     with progress_bar("Cross-validating", n_folds) as advance:
 
         def fit(part: "RankingDataset") -> "Model":
-            model = train_lambdamart(part, parts.valid, params, RunOptions(**run))
+            model = train_model(part, parts.valid, params, RunOptions(**run))
             advance(1)
             return model
 
         return cross_validate(parts.train, fit, n_folds, params.random_state)
+
+
+def describe_saved(model: "Model", out: Path) -> dict[str, Any]:
+    trees = {"n_trees": model.forest.n_trees} if hasattr(model, "forest") else {}
+    return {"out": str(out), "method": model.facts["method"], **trees}
 
 
 def beside(out: Path, suffix: str) -> Path:
@@ -210,17 +170,27 @@ def beside(out: Path, suffix: str) -> Path:
 
 
 def train_and_save(
-    parts: "Parts", params: "Params", out: Path, metrics: dict[str, Any] | None = None, **options: Any
+    parts: "Parts",
+    params: "LearnerParams",
+    out: Path,
+    metrics: dict[str, Any] | None = None,
+    *,
+    traces_front: bool = False,
+    **options: Any,
 ) -> "Model":
     """`metrics` join those that the model records."""
     from rerank_server.core.model_store import save_model
     from rerank_trainer.evaluation.held_out import rank_test
-    from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
+    from rerank_trainer.fitting import RunOptions
+    from rerank_trainer.learners import train_model
 
     checkpoint = beside(out, ".checkpoint")
     try:
-        with progress_bar("Growing trees", params.n_estimators) as advance:
-            model = train_lambdamart(
+        with (
+            progress_bar(f"Training ({params.unit})", getattr(params, "n_estimators", None)) as advance,
+            warnings_as_notes(),
+        ):
+            model = train_model(
                 parts.train,
                 parts.valid,
                 params,
@@ -236,4 +206,44 @@ def train_and_save(
     elif parts.test:
         note("No test query is left to measure: the validation file or the first model had them all.")
     save_model(model, out)
+    if names := list(model.heads) or params.label_names:
+        measured_on = held_out.dataset if held_out else parts.valid
+        _measure_objectives(model, names, parts, measured_on, params, traces_front, options)
+        save_model(model, out)
     return model
+
+
+def _measure_objectives(
+    model: "Model",
+    names: list[str],
+    parts: "Parts",
+    dataset: "RankingDataset | None",
+    params: "LearnerParams",
+    traces_front: bool,
+    options: dict[str, Any],
+) -> None:
+    from rerank_trainer.fitting import RunOptions
+    from rerank_trainer.learners import train_model
+    from rerank_trainer.tradeoffs.front import SHARES, Objectives
+
+    if dataset is None:
+        note("To see what each label gets, hold out some queries with --test-share.")
+        return
+    objectives, metric = (
+        Objectives(model, names, dataset, params.stopping_metric),
+        str(params.stopping_metric),
+    )
+    kind = "validation" if dataset is parts.valid else "held-out"
+    model.facts["metrics"]["objectives"] = {"queries": kind, "metric": metric, "values": objectives.measure()}
+    if traces_front:
+        with progress_bar(
+            "Tracing the trade-off", 0 if model.heads else len(SHARES) * (len(names) - 1)
+        ) as advance:
+
+            def train_with(tradeoff: object) -> "Model":
+                changed = params.model_copy(update={"tradeoff": tradeoff})
+                other = train_model(parts.train, parts.valid, changed, RunOptions(**options))
+                advance(1)
+                return other
+
+            model.facts["fronts"] = list(objectives.fronts(train_with))

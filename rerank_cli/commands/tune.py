@@ -6,12 +6,12 @@ from cyclopts import Parameter, validators
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
 from rerank_cli.commands.results import print_summaries, save_report
+from rerank_cli.commands.settings import DEFAULT_SETTINGS, Settings
 from rerank_cli.commands.train import (
-    DEFAULT_SETTINGS,
     DEFAULT_TRAINING,
-    Settings,
     TrainingOptions,
     beside,
+    describe_saved,
     train_and_save,
 )
 from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say
@@ -27,7 +27,7 @@ def tune(
     settings: Settings = DEFAULT_SETTINGS,
     json: JsonFlag = False,
 ) -> None:
-    """Search for LambdaMART's settings, and train with the best. The same command resumes.
+    """Search for a method's settings, and train with the best. The same command resumes.
 
     A setting that you give stays fixed.
 
@@ -59,14 +59,19 @@ def tune(
     best, default, metric = journal.best, journal.trials[0], str(fixed.stopping_metric)
     found = {"n_trials": len(journal.trials), "metric": metric, "default": default.value, "best": best.value}
     model = train_and_save(
-        parts, with_settings(fixed, best.settings), out, {"tuning": found}, n_jobs=options.n_jobs
+        parts,
+        with_settings(fixed, best.settings),
+        out,
+        {"tuning": found},
+        traces_front=bool(options.report),
+        n_jobs=options.n_jobs,
     )
     comparison = held_out.compare() if (held_out := rank_test(parts, model)) else None
     if options.report:
         save_report(options.report, source, {str(out): model}, comparison, "held-out", journal)
 
     if json:
-        saved = {"out": str(out), "n_trees": model.forest.n_trees, "settings": best.settings}
+        saved = {**describe_saved(model, out), "settings": best.settings}
         test = comparison and comparison.to_json()
         print_json({**account, **saved, "metrics": model.facts["metrics"], "test": test})
         return
@@ -76,7 +81,7 @@ def tune(
         f"Validation {metric} on {n_queries:,} queries: {best.value:.4f}, against {default.value:.4f} "
         "with the defaults. The search chose by this figure, so it flatters."
     )
-    say(f"Saved {model.forest.n_trees:,} trees to {out}.")
+    say(f"Saved {model.summary} to {out}.")
     if comparison:
         say(f"On {scope(comparison, 'held-out')}:")
         print_summaries(comparison)

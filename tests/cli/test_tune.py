@@ -9,6 +9,7 @@ import pytest
 
 from rerank_server import RerankError, load_model
 from rerank_trainer import tuning
+from rerank_trainer.lambdamart.params import Params
 from tests.evaluation.in_process import run, run_json
 from tests.rankings import learnable, write_letor
 
@@ -29,7 +30,7 @@ def test_the_search_starts_at_the_defaults_and_saves_the_best():
     found, trials = run_json(*TUNE, "--out", "m", "--trials", 6, "--max-leaves", 4), trials_of("m")
     run_json("train", *TUNE[1:], "--out", "plain", "--test-share", 0.2, "--max-leaves", 4)
     defaults = load_model("plain").facts["params"]
-    assert trials[0]["settings"] == {name: defaults[name] for name in tuning.STEPS if name != "max_leaves"}
+    assert trials[0]["settings"] == {name: defaults[name] for name in Params.steps if name != "max_leaves"}
     assert len({json.dumps(trial["settings"]) for trial in trials}) == 6
     assert found["settings"] == max(trials, key=lambda trial: trial["value"] or 0)["settings"]
     assert load_model("m").facts["params"].items() >= {**found["settings"], "max_leaves": 4}.items()

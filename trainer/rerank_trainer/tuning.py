@@ -1,4 +1,4 @@
-"""Searches for LambdaMART's settings with Optuna, on validation queries only."""
+"""Searches for a learner's settings with Optuna, on validation queries only."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,30 +11,19 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.files import replacing
 from rerank_trainer.datasets.dataset import RankingDataset, fingerprint
 from rerank_trainer.datasets.splits import query_keys
+from rerank_trainer.fitting import RunOptions
 from rerank_trainer.holdout import folds, hold_out_queries
-from rerank_trainer.lambdamart.params import Params
-from rerank_trainer.lambdamart.stopping import best_n_trees
-from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
+from rerank_trainer.learners import train_model
+from rerank_trainer.settings import LearnerParams
 
 # With fewer validation queries than this, a search would mostly fit their noise.
 FEWEST_TO_VALIDATE, VALIDATION_SHARE, N_FOLDS = 500, 0.2, 5
-
-# Steps rather than ranges: they read well in a command, and can hold a default such as 0 on a log scale.
-STEPS: dict[str, tuple[float, ...]] = {
-    "learning_rate": (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2),
-    "max_leaves": (3, 5, 7, 11, 15, 23, 31, 63, 127, 255),
-    "min_samples_leaf": (1, 2, 5, 10, 20, 50, 100, 200, 500),
-    "l2": (0, 0.1, 1, 3, 10, 30, 100, 300),
-    "subsample": (0.3, 0.5, 0.7, 0.85, 1),
-    "max_features": (0.1, 0.2, 0.3, 0.5, 0.7, 1),
-    "n_thresholds": (1, 2, 4, 8, 16, 64, 255),
-}
 
 Fold = tuple[RankingDataset, RankingDataset]
 
 
 class Trial(BaseModel):
-    """`value` is the validation metric, or None if no tree could grow with these settings."""
+    """`value` is the validation metric, or None if no model could be trained with these settings."""
 
     settings: dict[str, int | float]
     value: float | None
@@ -85,7 +74,7 @@ def validation_folds(
 def search(
     train: RankingDataset,
     parts: Sequence[Fold],
-    fixed: Params,
+    fixed: LearnerParams,
     n_trials: int,
     path: Path,
     n_jobs: int | None = None,
@@ -98,12 +87,12 @@ def search(
     defaults = fixed.resolved(train.n_rows, train.n_queries).model_dump()
     space = {
         name: sorted({*steps, defaults[name]})
-        for name, steps in STEPS.items()
+        for name, steps in fixed.steps.items()
         if getattr(fixed, name) is None
     }
     if not space:
         raise RerankError(
-            f"Every setting is fixed. Leave out one of {', '.join(STEPS)}, or use `rerank train`."
+            f"Every setting is fixed. Leave out one of {', '.join(fixed.steps)}, or use `rerank train`."
         )
     journal, identity = (
         Journal.read(path),
@@ -135,8 +124,8 @@ def search(
         yield journal
 
 
-def with_settings(fixed: Params, settings: dict[str, int | float]) -> Params:
-    return Params.checked(**fixed.model_dump() | settings)
+def with_settings(fixed: LearnerParams, settings: dict[str, int | float]) -> LearnerParams:
+    return fixed.checked(**dict(fixed) | settings)
 
 
 def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) -> dict[str, int | float]:
@@ -155,10 +144,10 @@ def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) 
     return {name: steps[proposed[name]] for name, steps in space.items()}
 
 
-def _validate(parts: Sequence[Fold], params: Params, n_jobs: int | None) -> float:
+def _validate(parts: Sequence[Fold], params: LearnerParams, n_jobs: int | None) -> float:
     """Stop once, on the folds' mean curve. Stopping each fold on its own would reward noisy settings."""
     options = RunOptions(n_jobs=n_jobs)
-    curves = [train_lambdamart(train, valid, params, options).facts["history"] for train, valid in parts]
+    curves = [train_model(train, valid, params, options).facts["history"] for train, valid in parts]
     length = max(map(len, curves))
     mean = np.mean([np.pad(curve, (0, length - len(curve)), "edge") for curve in curves], axis=0).tolist()
-    return mean[best_n_trees(mean, params) - 1]
+    return mean[params.best_round(mean) - 1]

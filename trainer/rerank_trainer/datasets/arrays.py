@@ -10,6 +10,7 @@ from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.parsing import parse_number
 from rerank_server.core.tables import as_matrix, column_names, has_categorical_type, holds_text, is_missing
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.tradeoffs.settings import RELEVANCE
 
 
 def dataset_from_arrays(
@@ -20,12 +21,14 @@ def dataset_from_arrays(
     *,
     names: Sequence[str] = (),
     categorical: Sequence[str | int] | None = None,
+    label_names: Sequence[str] = (),
 ) -> RankingDataset:
     """Columns without names are called f1, f2 and so on, as in a LETOR file.
 
     Args:
         names: The features to pick from a table, or to name an array's columns by.
         categorical: Names or positions. Without `names`, columns of text or of a categorical type count too.
+        label_names: The tasks or objectives. With them, `y` may have a column for each.
     """
     if qid is None:
         raise RerankError(
@@ -40,6 +43,8 @@ def dataset_from_arrays(
     names = tuple(names or present or (f"f{i + 1}" for i in range(features.shape[1])))
     if not features.size or features.shape[1] != len(names):
         raise RerankError(f"X has shape {features.shape}; expected rows of {len(names) or 'some'} features.")
+    if further := _label_columns(y, label_names, len(features)):
+        y = np.nan_to_num(further.get(RELEVANCE, next(iter(further.values()))))
     labels = _finite("y", y, len(features))
     weights = None if weights is None else _finite("sample_weight", weights, len(features))
     if weights is not None and (weights < 0).any():
@@ -55,8 +60,23 @@ def dataset_from_arrays(
     with np.errstate(over="ignore"):
         return RankingDataset.from_rows(
             features, labels, ids.astype(str) if ids.dtype == object else ids, names,
-            weights=weights, categorical=tuple(name for name in names if name in chosen),
+            weights=weights, further_labels=further,
+            categorical=tuple(name for name in names if name in chosen),
         )  # fmt: skip
+
+
+def _label_columns(y: Any, names: Sequence[str], n_rows: int) -> dict[str, np.ndarray]:
+    if not names or ((present := column_names(y)) is None and np.ndim(y) < 2):
+        return {}
+    names = [name for name in names if name in (present or names)] or names
+    labels = as_matrix(y, names).astype(np.float64)
+    if labels.shape != (n_rows, len(names)):
+        raise RerankError(
+            f"y has shape {labels.shape}, but needs X's {n_rows} rows and a column for each of {list(names)}."
+        )
+    if len(infinite := np.argwhere(np.isinf(labels))):
+        raise RerankError(f"y is infinite in row {infinite[0, 0]}. Make an unknown label NaN.")
+    return dict(zip(names, labels.T, strict=True))
 
 
 def _is_category(name: str, column: Any) -> bool:

@@ -89,8 +89,8 @@ class RankingDataset:
         return np.diff(self.offsets)
 
     def varies(self, values: np.ndarray) -> np.ndarray:
-        """Return, for each query, whether its rows' values differ."""
-        return np.maximum.reduceat(values, self.offsets[:-1]) > np.minimum.reduceat(values, self.offsets[:-1])
+        """Return, for each query, whether its rows' known values differ."""
+        return np.fmax.reduceat(values, self.offsets[:-1]) > np.fmin.reduceat(values, self.offsets[:-1])
 
     def take(self, chosen: np.ndarray) -> "RankingDataset":
         """Return the queries where the boolean array `chosen` is true."""

@@ -52,7 +52,7 @@ def _numbered(
     is_open_ended = isinstance(reader, Model) and reader.facts.get("open_ended", False)
     # A library that read the file has an idle column 0. One that was given an array has none.
     if isinstance(reader, Model) and first > min(numbers) == 0 and "imported_from" in reader.facts:
-        uses_column_0 = reader.forest.importance("splits")[numbers.index(0)] > 0
+        uses_column_0 = reader.importances()["splits"][numbers.index(0)] > 0
         if uses_column_0 or (last == max(numbers) + 1 and not is_open_ended):
             numbers = [number + 1 for number in numbers]
     is_sparse = dataset.provenance["sparse"]

@@ -1,15 +1,15 @@
 """Holds the arrays of one training run, and turns its rounds into trees."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.tables import N_CODES
 from rerank_server.core.trees.forest import CATEGORICAL, LEAF, MISSING_RIGHT, NODE
 from rerank_server.core.trees.ranks import aligned, aligned_empty
 from rerank_trainer.datasets.dataset import RankingDataset
-from rerank_trainer.datasets.gains import Gain
+from rerank_trainer.fitting import Fit, nothing_to_learn, nothing_to_validate
 from rerank_trainer.lambdamart.binning import bin_features
 from rerank_trainer.lambdamart.grower import PASSING_SLOTS, ROWS_WORTH_A_SLOT, Shared, Workspace
 from rerank_trainer.lambdamart.histograms import HISTOGRAM_SIZE, PACKED_SIZE, PREFETCH_ROWS
@@ -20,46 +20,27 @@ from rerank_trainer.lambdamart.rounds import METRIC_UNIT, Boosting, Grown, Membe
 from rerank_trainer.lambdamart.splits import GROWING, RULES, SPLIT, new_split_scratch
 from rerank_trainer.lambdamart.team import new_barrier
 
+if TYPE_CHECKING:
+    from rerank_trainer.tradeoffs.mixer import Mixer
+
 
 class Booster:
-    """Grows trees on the first of `parts`, and measures each on the second, if there is one.
+    """Grows trees on the training rows, and measures each on the validation rows, if there are any.
 
     Args:
         params: With every default resolved.
         scores: float32, where boosting starts, for the rows of all parts.
+        mixer: Gives the lambdas and the validation value, where there are several objectives.
     """
 
     def __init__(
-        self, parts: Sequence[RankingDataset], params: Params, gain: Gain, scores: np.ndarray, n_threads: int
+        self, fit: Fit, params: Params, scores: np.ndarray, n_threads: int, mixer: "Mixer | None" = None
     ) -> None:
-        train, names = parts[0], parts[0].feature_names
+        parts, train, names = fit.parts, fit.train, fit.features.names
         offsets = np.cumsum(np.concatenate([[0], *(part.sizes for part in parts)]))
-        gains, weights = gain(np.concatenate([part.labels for part in parts])), _weights(parts)
-        self._target = make_lists(params.target, gains, offsets, weights)
-        self._judge = make_lists(params.stopping_metric, gains, offsets) if len(parts) > 1 else self._target
-        query_weights = (
-            np.ones(len(offsets) - 1)
-            if weights is None
-            else np.add.reduceat(weights, offsets[:-1]) / np.diff(offsets)
-        )
-        if not (self._target.scales * query_weights)[: train.n_queries].any():
-            if train.varies(train.labels).any() and params.target.name == "map":
-                raise RerankError(
-                    "For MAP every grade above 0 is relevant, and here all are. Use the objective ndcg."
-                )
-            raise RerankError(
-                "No training query has two documents with different labels, so there is no order to learn. "
-                "Judge both good and bad results for each query, and check the query ids."
-            )
-        self._valid_weight = query_weights[train.n_queries :][self._judge.scales[train.n_queries :] > 0].sum()
-        if len(parts) > 1 and not self._valid_weight:
-            raise RerankError(
-                "No validation query has two documents with different labels. Validate on other queries."
-            )
-
+        self._mixer, self._validates, self._seed = mixer, fit.valid is not None, params.random_state
+        query_weights = self._prepare_labels(fit, params, offsets)
         self._is_categorical = np.array([name in train.categorical for name in names])
-        for at in np.flatnonzero(self._is_categorical):
-            _check_codes(names[at], train.features[:, at])
         monotone = params.monotone_signs(names, train.categorical)
         bins, blocks, self._meanings = bin_features(
             [part.features for part in parts],
@@ -76,7 +57,7 @@ class Booster:
             rules["max_leaves"][0], 2 ** min(rules["max_depth"][0], 30), train.n_rows
         )
         rules["n_features"], rules["is_constrained"] = len(names), monotone.any()
-        self.max_nodes = 2 * int(max_leaves) - 1
+        rules["has_given_lambdas"], self.max_nodes = bool(mixer), 2 * int(max_leaves) - 1
 
         bounds = [(0, train.n_queries), (train.n_queries, len(offsets) - 1)]
         shares = np.array(
@@ -109,6 +90,32 @@ class Booster:
             self._new_member(rules, n_rows, longest) for n_rows in np.diff(offsets[shares]).sum(axis=0)
         ]
 
+    def _prepare_labels(self, fit: Fit, params: Params, offsets: np.ndarray) -> np.ndarray:
+        """Set the lists to learn and to judge by, and return each query's weight."""
+        train, weights = fit.train, _weights(fit.parts)
+        gains = fit.gain(np.concatenate([part.labels for part in fit.parts]))
+        self._target = self._judge = make_lists(params.target, gains, offsets, weights)
+        if self._validates and params.stopping_metric != params.target:
+            self._judge = make_lists(params.stopping_metric, gains, offsets)
+        query_weights = np.ones(len(offsets) - 1)
+        if weights is not None:
+            query_weights = np.add.reduceat(weights, offsets[:-1]) / np.diff(offsets)
+        self._valid_weight = query_weights[train.n_queries :][self._judge.scales[train.n_queries :] > 0].sum()
+        if self._mixer:
+            self._target.scales[: train.n_queries], self._judge.scales[train.n_queries :] = (
+                self._mixer.teaches,
+                0,
+            )
+        elif not (self._target.scales * query_weights)[: train.n_queries].any():
+            if train.varies(train.labels).any() and params.target.name == "map":
+                raise RerankError(
+                    "For MAP every grade above 0 is relevant, and here all are. Use the objective ndcg."
+                )
+            raise nothing_to_learn()
+        elif self._validates and not self._valid_weight:
+            raise nothing_to_validate()
+        return query_weights
+
     def _new_member(self, rules: np.ndarray, n_rows: int, longest: int) -> Member:
         workspace = Workspace(
             nodes=np.zeros(self.max_nodes, GROWING),
@@ -130,6 +137,10 @@ class Booster:
         self, on_all_threads: Callable[..., None], first_round: int, n_rounds: int, categories: list[int]
     ) -> tuple[list[np.ndarray], list[float]]:
         """Return the next trees and the validation metric after each. Their splits extend `categories`."""
+        state, n_train = self._state, len(self._state.lambdas)
+        if self._mixer:  # its lambdas are made outside the kernel, so a tree at a time
+            n_rounds, seed = 1, self._seed ^ first_round
+            _, state.lambdas[:], state.hessians[:] = self._mixer(state.scores[:n_train], None, seed)
         shape = (n_rounds, self.max_nodes)
         grown = Grown(
             np.zeros(shape, GROWING),
@@ -149,11 +160,12 @@ class Booster:
                 grown,
             )
         )
-        metric = (
-            (grown.metric.sum(axis=1) * METRIC_UNIT / self._valid_weight).tolist()
-            if self._valid_weight
-            else []
-        )
+        if not self._validates:
+            metric = []
+        elif self._mixer:
+            metric = [self._mixer.validate(state.scores[n_train:])]
+        else:
+            metric = (grown.metric.sum(axis=1) * METRIC_UNIT / self._valid_weight).tolist()
         return self._to_trees(grown, categories), metric
 
     def _to_trees(self, grown: Grown, categories: list[int]) -> list[np.ndarray]:
@@ -173,15 +185,6 @@ class Booster:
             nodes["first_category"][at], nodes["n_categories"][at] = len(categories), len(listed)
             categories += listed
         return [tree[:n_nodes] for tree, n_nodes in zip(nodes, grown.n_nodes, strict=True)]
-
-
-def _check_codes(name: str, codes: np.ndarray) -> None:
-    """Negative codes count as missing, as they do in pandas."""
-    if len(bad := codes[(codes >= N_CODES) | ((codes > 0) & (codes != np.floor(codes)))]):
-        raise RerankError(
-            f'The category "{name}" is {bad[0]:g} in some row; expected a whole number below {N_CODES:,}. '
-            "Number its categories from 0, or pass a data frame."
-        )
 
 
 def _weights(parts: Sequence[RankingDataset]) -> np.ndarray | None:

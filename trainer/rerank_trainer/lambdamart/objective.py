@@ -11,25 +11,33 @@ TOP_RANKS = 32
 
 
 def make_lists(
-    metric: Metric, gains: np.ndarray, offsets: np.ndarray, weights: np.ndarray | None = None
+    metric: Metric,
+    gains: np.ndarray,
+    offsets: np.ndarray,
+    weights: np.ndarray | None = None,
+    first_rank: int = 1,
 ) -> Lists:
-    values = rank_values(metric, gains)
-    ranks = np.arange(1, np.diff(offsets).max(initial=0) + 1)
+    """A query may have no rows. Ranks above `first_rank` are worth no more than that one."""
+    values, sizes = rank_values(metric, gains), np.diff(offsets)
+    ranks = np.maximum(np.arange(1, sizes.max(initial=0) + 1), first_rank)
     discounts = np.where(
         ranks <= (metric.k or np.inf), 1 / (np.log2(ranks + 1) if metric.name == "ndcg" else ranks), 0
     )
+
+    def by_query(reduction: np.ufunc) -> np.ndarray:
+        return reduction.reduceat(values, offsets[:-1][sizes > 0])
+
     if metric.name == "ndcg":
         values = values / (values.max(initial=0) or 1)  # NDCG has no unit, and float32 has a range
-        normalisers = _ideal_dcg(values, offsets, discounts)
+        normalisers = _ideal_dcg(values, offsets, discounts)[sizes > 0]
     else:
-        normalisers = (
-            np.add.reduceat(values, offsets[:-1]) if metric.name == "map" else np.ones(len(offsets) - 1)
-        )
-    varies = np.maximum.reduceat(values, offsets[:-1]) > np.minimum.reduceat(values, offsets[:-1])
+        normalisers = by_query(np.add) if metric.name == "map" else 1
+    scales = np.zeros(len(sizes), np.float32)
+    scales[sizes > 0] = (by_query(np.maximum) > by_query(np.minimum)) / np.maximum(normalisers, 1e-30)
     return Lists(
         offsets=offsets,
         values=np.minimum(values, 1 - 2**-20 if metric.name == "err" else 1).astype(np.float32),
-        scales=(varies / np.maximum(normalisers, 1e-30)).astype(np.float32),
+        scales=scales,
         root_weights=np.ones(len(gains), np.float32)
         if weights is None
         else np.sqrt(weights).astype(np.float32),

@@ -2,17 +2,33 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, TypeAdapter, field_validator
+from pydantic import Field
 
 from rerank_server.core.errors import RerankError, suggest
-from rerank_server.core.validation import validated
-from rerank_trainer.evaluation.metrics import Metric
+from rerank_trainer.settings import LearnerParams
+from rerank_trainer.tradeoffs.settings import Tradeoff
+
+# Until the learning rates add up to this, a peak is luck rather than the start of overfitting.
+_WARM_UP = 5.0
 
 
-class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
+class Params(LearnerParams):
+    method: ClassVar = "lambdamart"
+    title: ClassVar = "LambdaMART"
+    unit: ClassVar = "trees"
+    steps: ClassVar = {
+        "learning_rate": (0.01, 0.02, 0.03, 0.05, 0.08, 0.12, 0.2),
+        "max_leaves": (3, 5, 7, 11, 15, 23, 31, 63, 127, 255),
+        "min_samples_leaf": (1, 2, 5, 10, 20, 50, 100, 200, 500),
+        "l2": (0, 0.1, 1, 3, 10, 30, 100, 300),
+        "subsample": (0.3, 0.5, 0.7, 0.85, 1),
+        "max_features": (0.1, 0.2, 0.3, 0.5, 0.7, 1),
+        "n_thresholds": (1, 2, 4, 8, 16, 64, 255),
+    }
+
     n_estimators: int | None = Field(None, ge=1, le=100_000)
     learning_rate: float | None = Field(None, gt=0, le=10)
     max_leaves: int | None = Field(None, ge=2, le=4096)
@@ -23,39 +39,26 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     max_features: float | None = Field(None, gt=0, le=1)
     n_thresholds: int | None = Field(None, ge=1)
     max_bins: int = Field(255, ge=3, le=255)
-    objective: str | None = None
-    gain: Literal["exponential", "linear"] | dict[float, float] | None = None
     monotone: dict[str, Literal[-1, 0, 1]] | list[Literal[-1, 0, 1]] | None = None
     patience: int | None = Field(None, ge=1)
-    random_state: int = Field(0, ge=0, lt=2**63)
+    tradeoff: Tradeoff | None = None
 
-    @classmethod
-    def checked(cls, **settings: Any) -> "Params":
-        """None stands for the default."""
-        given = {
-            name: value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-            for name, value in settings.items()
-            if value is not None
-        }
-        return validated(TypeAdapter(cls), given, "LambdaMART settings")
+    def best_round(self, history: list[float]) -> int:
+        """Return the count at which the metric's mean over the later half of the trees is highest.
 
-    @field_validator("objective")
-    @classmethod
-    def _has_lambdas(cls, objective: str | None) -> str | None:
-        if objective and objective.lower().partition("@")[0] not in ("ndcg", "err", "map"):
-            raise ValueError("use ndcg, err or map, with or without a cutoff such as ndcg@10")
-        return objective and str(Metric.parse(objective))
+        One tree's value is too noisy to choose by, on the few dozen queries that many teams can spare.
 
-    @property
-    def target(self) -> Metric:
-        return Metric.parse(self.objective or "ndcg")
+        >>> Params(learning_rate=2).best_round([0.5, 0.9, 0.5, 0.8, 0.8, 0.8, 0.1])
+        6
+        """
+        if self.tradeoff and self.tradeoff.at_least:  # which the very last tree must hold
+            return super().best_round(history)
+        sums, counts = np.cumsum([0, *history]), np.arange(1, len(history) + 1)
+        recent = (sums[counts] - sums[counts // 2]) / (counts - counts // 2)
+        fewest = min(math.ceil(_WARM_UP / (self.learning_rate or 1)), len(history))
+        return fewest + int(np.argmax(recent[fewest - 1 :].round(9)))
 
-    @property
-    def stopping_metric(self) -> Metric:
-        target = self.target
-        return target if target.k or target.name == "map" else Metric(target.name, 10)
-
-    def resolved(self, n_rows: int, n_queries: int) -> "Params":
+    def resolved(self, n_rows: int, n_queries: int) -> Self:
         """Fill in the defaults. They regularise hard, unless the data is large or the run is short."""
         n_trees = self.n_estimators or math.inf
         learning_rate = self.learning_rate or float(np.clip(10 / n_trees, 0.05, 0.2))
@@ -75,9 +78,7 @@ class Params(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
         }
         if self.max_depth:  # whoever sets a depth expects it to be the limit
             defaults["max_leaves"] = 2 ** min(self.max_depth, 8)
-        return self.model_copy(
-            update={name: value for name, value in defaults.items() if getattr(self, name) is None}
-        )
+        return self._with_defaults(defaults)
 
     def monotone_signs(self, names: Sequence[str], categorical: Sequence[str]) -> np.ndarray:
         if isinstance(self.monotone, list) and len(self.monotone) != len(names):

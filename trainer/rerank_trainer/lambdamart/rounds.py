@@ -106,8 +106,9 @@ def _sample_and_pull(
         start, stop = offsets[query], offsets[query + 1]
         pulls = top_pull = hessians = top_hessian = np.float32(0)
         if target.scales[query] and as_share(draw(seed, query)) < rules["subsample"]:
-            sort_query(state.scores, start, stop - start, order_seed, own.scratch)
-            query_lambdas(target, query, state.scores, own.scratch, state.lambdas, state.hessians)
+            if not rules["has_given_lambdas"]:
+                sort_query(state.scores, start, stop - start, order_seed, own.scratch)
+                query_lambdas(target, query, state.scores, own.scratch, state.lambdas, state.hessians)
             for row in range(start, stop):
                 pull, hessian = abs(state.lambdas[np.uint64(row)]), state.hessians[np.uint64(row)]
                 pulls, top_pull = pulls + pull, max(top_pull, pull)

@@ -16,7 +16,7 @@ MIN_HESSIAN = 1e-3
 RULES = np.dtype(
     [
         *((name, "i8") for name in ("max_leaves", "max_depth", "min_samples_leaf", "n_thresholds")),
-        *((name, "i8") for name in ("n_features", "is_constrained", "seed")),
+        *((name, "i8") for name in ("n_features", "is_constrained", "has_given_lambdas", "seed")),
         *((name, "f8") for name in ("learning_rate", "l2", "max_features", "subsample")),
         *[("tree_seed", "i8"), ("tree_l2", "f8"), ("lambda_unit", "f8"), ("hessian_unit", "f8")],
     ]

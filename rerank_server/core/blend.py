@@ -1,0 +1,42 @@
+"""A model that is a weighted sum of others on the same features."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rerank_server.core.features.feature_set import FeatureSet
+from rerank_server.core.model import Model
+from rerank_server.core.request import Explanation
+
+
+class BlendModel(Model):
+    def __init__(
+        self,
+        parts: Sequence[tuple[float, Model]],
+        features: FeatureSet | Sequence[str],
+        facts: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(features, facts)
+        self.parts, self.attends = list(parts), any(part.attends for _, part in parts)
+
+    @property
+    def summary(self) -> str:
+        return f"a blend of {' and '.join(part.summary for _, part in self.parts)}"
+
+    def _identity(self) -> Iterable[bytes]:
+        return (f"{weight!r} {part.version}".encode() for weight, part in self.parts)
+
+    def score(self, X: Any) -> np.ndarray:
+        matrix = self._matrix(X)
+        return np.add.reduce([np.float32(weight) * part.score(matrix) for weight, part in self.parts])
+
+    def explain(self, X: Any) -> Explanation:
+        matrix = self._matrix(X)
+        explained = [(weight, part.explain(matrix)) for weight, part in self.parts]
+        contributions = np.add.reduce([weight * each.contributions for weight, each in explained])
+        base = sum(weight * each.base for weight, each in explained)
+        return Explanation(self.feature_names, matrix, contributions, base)
+
+    def importances(self) -> dict[str, np.ndarray]:
+        return {"effect": np.array(self.facts["effects"])}

@@ -1,0 +1,1 @@
+"""Neural rankers as they are served: an encoding of the features, then an ONNX graph."""

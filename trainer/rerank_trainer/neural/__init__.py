@@ -1,0 +1,1 @@
+"""Neural rankers. One training loop serves all: a method is a loss and a shape of network."""

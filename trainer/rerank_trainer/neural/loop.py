@@ -1,0 +1,151 @@
+"""Gradient descent on a network, an epoch at a time."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from rerank_server.core.errors import RerankError
+from rerank_server.core.networks.encoding import Encoding
+from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.neural.network import Network
+from rerank_trainer.neural.params import NetworkParams
+from rerank_trainer.neural.tasks import Tasks
+
+_WARM_UP_SHARE, _AVERAGED_SHARE = 0.05, 0.1
+_SCORED_ROWS, _NOISE_POOL = 8192, 2**20
+
+
+class DivergedError(ArithmeticError):
+    """The loss or a weight is no longer finite."""
+
+
+class Descent:
+    """AdamW with a warm-up and a cosine schedule, clipped gradients and a moving average of the weights.
+
+    Attributes:
+        averaged: The network to validate and to keep.
+    """
+
+    def __init__(
+        self, network: Network, encoding: Encoding, train: RankingDataset, tasks: Tasks, params: NetworkParams
+    ) -> None:
+        self._device = _device(params.device)
+        self._encoding, self._train, self._tasks, self._params = encoding, train, tasks, params
+        self.network, self.averaged = network.to(self._device), copy.deepcopy(network).to(self._device)
+        self._weights, self.averaged_weights = self.network.flatten(), self.averaged.flatten()
+        self._optimizer = torch.optim.AdamW(
+            [self._weights], weight_decay=params.weight_decay or 0, fused=True
+        )
+        self._queries = np.flatnonzero(np.any([loss.teaches for loss in tasks.losses], axis=0))
+        self._n_batches = math.ceil(len(self._queries) / (params.batch_queries or 1))
+        self._n_steps = self._n_batches * (params.epochs or 1)
+        # Drawing noise would take longer than the network does, so batches take slices of one draw.
+        most_rows = int(np.sort(train.sizes)[-(params.batch_queries or 1) :].sum())
+        self._noise = np.random.default_rng(params.random_state).standard_normal(
+            _NOISE_POOL + most_rows * encoding.n_inputs if params.noise else 0, np.float32
+        ) * np.float32(params.noise or 0)
+
+    def run_epoch(self, epoch: int) -> None:
+        rng, sizes = np.random.default_rng([self._params.random_state, epoch]), self._train.sizes
+        for number, queries in enumerate(np.array_split(rng.permutation(self._queries), self._n_batches)):
+            if self.network.shape.attends:
+                queries = queries[np.argsort(sizes[queries], kind="stable")]
+            seed = int(rng.integers(2**62))
+            inputs = self._inputs(self._train, queries, sizes[queries])
+            if len(self._noise):
+                inputs += self._noise[seed % _NOISE_POOL :][: inputs.size].reshape(inputs.shape)
+            self._backward(self._forward(self.network, inputs, sizes[queries]), queries, seed)
+            self._step(epoch * self._n_batches + number)
+        if not self.averaged_weights.isfinite().all():
+            raise DivergedError
+
+    def score(self, dataset: RankingDataset) -> np.ndarray:
+        """Return the averaged network's scores by head, in full precision."""
+        cuts = np.searchsorted(dataset.offsets[:-1], np.arange(_SCORED_ROWS, dataset.n_rows, _SCORED_ROWS))
+        chunks, sizes = [], dataset.sizes
+        with torch.inference_mode():
+            for queries in filter(len, np.split(np.arange(dataset.n_queries), cuts)):
+                inputs = torch.from_numpy(self._inputs(dataset, queries, sizes[queries])).to(self._device)
+                chunks.append(self.averaged(inputs, sizes[queries].tolist()).cpu().numpy())
+        if not np.abs(scores := np.concatenate(chunks)).max() < 1e15:
+            raise DivergedError
+        return scores
+
+    def _inputs(self, dataset: RankingDataset, queries: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+        ends = sizes.cumsum()
+        rows = np.repeat(dataset.offsets[queries] - ends + sizes, sizes) + np.arange(ends[-1])
+        return self._encoding(dataset.features.take(rows, axis=0))
+
+    def _forward(self, network: Network, inputs: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
+        if self._device.type == "cpu":
+            return network(torch.from_numpy(inputs), sizes.tolist())
+        is_mixed = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=is_mixed):
+            return network(torch.from_numpy(inputs).to(self._device), sizes.tolist()).float()
+
+    def _backward(self, outputs: torch.Tensor, queries: np.ndarray, seed: int) -> None:
+        scores, losses = outputs.detach().cpu().numpy(), np.full(len(self._tasks.losses), np.nan)
+        slopes = np.empty_like(scores)
+        for head, loss in enumerate(self._tasks.losses):
+            value, lambdas, _ = loss(scores[:, head], queries, seed)
+            if not math.isfinite(value):
+                raise DivergedError
+            slopes[:, head] = lambdas * (-1 / len(queries))
+            if n_taught := np.count_nonzero(loss.teaches[queries]):
+                losses[head] = value / n_taught
+        if len(losses) > 1:
+            self._tasks.balancer.update(losses, lambda: self._gradient_norms(outputs, slopes))
+            slopes *= self._tasks.balancer.weights
+        outputs.backward(torch.from_numpy(slopes).to(self._device))
+
+    def _gradient_norms(self, outputs: torch.Tensor, slopes: np.ndarray) -> np.ndarray:
+        """Of each task alone, at the last shared layer."""
+        shared, norms = (self.network.layers or [self.network.heads])[-1].weight, []
+        for only in np.eye(slopes.shape[1], dtype=np.float32):
+            own = torch.from_numpy(slopes * only).to(self._device)
+            norms.append(float(torch.autograd.grad(outputs, shared, own, retain_graph=True)[0].norm()))
+        return np.array(norms)
+
+    def _step(self, step: int) -> None:
+        params, gradient, done = self._params, self._weights.grad, step / self._n_steps
+        assert gradient is not None
+        if not math.isfinite(length := float(gradient.norm())):
+            raise DivergedError
+        if length > params.max_grad_norm:
+            gradient *= params.max_grad_norm / length
+        rise = min((step + 1) / (_WARM_UP_SHARE * self._n_steps), 1)
+        self._optimizer.param_groups[0]["lr"] = (
+            (params.learning_rate or 0) * rise * (1 + math.cos(math.pi * done)) / 2
+        )
+        self._optimizer.step()
+        gradient.zero_()
+        memory = min(1 + step / 4, max(_AVERAGED_SHARE * self._n_steps, 1))
+        self.averaged_weights.lerp_(self._weights, 1 / memory)
+
+    def state(self) -> dict[str, Any]:
+        mixer = self._tasks.mixer
+        return {
+            "weights": self._weights.detach().clone(),
+            "averaged": self.averaged_weights.clone(),
+            "optimizer": copy.deepcopy(self._optimizer.state_dict()),
+            "balancer": self._tasks.balancer.state.tolist(),
+            "multipliers": mixer and mixer.multipliers.tolist(),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._weights.copy_(state["weights"])
+        self.averaged_weights.copy_(state["averaged"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        self._tasks.balancer.state[:] = state["balancer"]
+        if self._tasks.mixer:
+            self._tasks.mixer.multipliers[:] = state["multipliers"]
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:
+        raise RerankError(f'Cannot train on the device "{name}": {str(error)[:200]}. Try "cpu".') from None

@@ -1,0 +1,1 @@
+"""Several labels for one ranker: as tasks with their own heads, or in one lambda gradient."""
