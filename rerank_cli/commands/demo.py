@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from rerank_cli.commands.experiment import print_report
 from rerank_cli.commands.results import print_metrics
 from rerank_cli.commands.serve import wait_for_signal
 from rerank_cli.output import JsonFlag, note, print_json, print_table, say
@@ -17,7 +18,7 @@ def demo(
     serve: Annotated[bool, Parameter(negative="")] = False,
     json: JsonFlag = False,
 ) -> None:
-    """Index, log, train, serve, deploy and evaluate, on a local OpenSearch.
+    """Index, log, train, serve, deploy, evaluate and experiment, on a local OpenSearch.
 
     Args:
         data: A folder laid out like the MSRD film set; by default a generated shop.
@@ -52,3 +53,6 @@ def _print(result: dict[str, Any]) -> None:
     say(f"The judged documents of {result['n_queries']:,} held-out queries, ranked by live searches:")
     print_metrics(result["rankers"])
     say(result["convention"])
+    if result["experiment"]:
+        say("")
+        print_report(result["experiment"], brief=True)

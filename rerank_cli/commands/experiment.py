@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 MOST_CONTEXTS_SHOWN, MOST_QUERIES_REHEARSED = 12, 300
 
+SIMULATED_END_MS = 1_750_000_000_000  # fixed, so that a seed repeats its result
+
 experiment_app = App(name="experiment", help="Read a live experiment, or rehearse one.")
 PagePath = Annotated[
     Path | None, Parameter(name=["--html", "--report"], help="Also write an HTML page here.")
@@ -78,7 +80,6 @@ def simulate(
 
     from rerank_server.config import load_config
     from rerank_server.core.errors import RerankError
-    from rerank_server.experiments.sqlite_store import now_ms
     from rerank_trainer.experiments.analysis import analyse
     from rerank_trainer.experiments.candidates import fetch_searches, generate_searches
     from rerank_trainer.experiments.rehearsal import StandIn, audience_for, rehearse
@@ -86,7 +87,6 @@ def simulate(
     settings, rng = load_config(config), np.random.default_rng(seed)
     settings.require("experiment")
     models = settings.load_scorers()
-    end_ms = now_ms() // 86_400_000 * 86_400_000  # so that a seed repeats its result all day
     if judgments:
         queries = _judged_queries(judgments, options, config)
         chosen = [queries[at] for at in rng.permutation(len(queries))[:MOST_QUERIES_REHEARSED]]
@@ -94,13 +94,21 @@ def simulate(
             raise RerankError(f"No query of {judgments} has a hit. Check first_stage in {config}.")
     else:
         note("The candidates are generated, and every model gives their generated score.")
-        graded = generate_searches(settings, rng, end_ms)
+        graded = generate_searches(settings, rng, SIMULATED_END_MS)
         models = {name: StandIn(scorer.heads) for name, scorer in models.items()}
     with tempfile.TemporaryDirectory() as folder, progress_bar("Simulating searches", searches) as advance:
         events = settings.log.model_copy(update={"store": Path(folder) / "events.db"})
         settings = settings.model_copy(update={"events": events})
         audience = audience_for(settings, graded, users, rng)
-        rehearse(settings, models, audience, n_searches=searches, days=days, end_ms=end_ms, progress=advance)
+        rehearse(
+            settings,
+            models,
+            audience,
+            n_searches=searches,
+            days=days,
+            end_ms=SIMULATED_END_MS,
+            progress=advance,
+        )
         found = analyse(settings)
     _present(found | {"simulated": True}, html, json)
 
@@ -180,7 +188,8 @@ def _present(found: dict[str, Any], html: Path | None, json: bool) -> None:
         print_report(found)
 
 
-def print_report(found: Mapping[str, Any]) -> None:
+def print_report(found: Mapping[str, Any], *, brief: bool = False) -> None:
+    """A brief report has one metric beside the verdict's own, and no off-policy estimates."""
     from rerank_trainer.experiments import wording
 
     arms = found["arms"]
@@ -200,6 +209,8 @@ def print_report(found: Mapping[str, Any]) -> None:
     )
     rows = []
     for metric, title in wording.TITLES.items():
+        if brief and metric not in (found["metric"], "ild"):
+            continue
         for at, name in enumerate(name for name, arm in arms.items() if metric in arm["metrics"]):
             value, change = arms[name]["metrics"][metric], arms[name]["change"].get(metric)
             interval = wording.span(metric, change) if change else ""
@@ -211,14 +222,14 @@ def print_report(found: Mapping[str, Any]) -> None:
         (first, second), wins = duel["arms"], duel["wins"]
         say(f"\n{name}: {first} won {wins[0]:,} searches, and {second} won {wins[1]:,}.")
     for name, bandit in found["bandits"].items():
-        _print_bandit(name, bandit)
+        _print_bandit(name, {**bandit, "off_policy": []} if brief else bandit)
     say(f"\n{found['verdict']['text']}")
 
 
 def _print_bandit(name: str, bandit: Mapping[str, Any]) -> None:
     from rerank_trainer.experiments import wording
 
-    say(f"\nWhat {name} has learned, from {bandit['n_searches']:,} searches:")
+    say(f"\nWhat the bandit of {name} prefers, after {bandit['n_searches']:,} searches:")
     rows = [
         (
             wording.context(cell),

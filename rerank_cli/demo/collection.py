@@ -5,7 +5,7 @@ import datetime
 import gzip
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from rerank_trainer.cluster.checks import DATE_TYPES, NUMBER_TYPES
 
 @dataclass(frozen=True)
 class Collection:
-    """`config` is rerank.yaml's `first_stage` and `features`."""
+    """`config` is rerank.yaml's `first_stage` and `features`. The experiment needs `objectives`."""
 
     index: str
     description: str
@@ -27,6 +27,7 @@ class Collection:
     judgments: Path
     split: Path | None
     config: dict[str, Any]
+    objectives: dict[str, Any] = field(default_factory=dict)
 
 
 def generated_shop(folder: Path) -> Collection:
@@ -35,8 +36,19 @@ def generated_shop(folder: Path) -> Collection:
         csv.writer(stream).writerows([("query", "doc_id", "grade"), *judgments])
     config = YAML(typ="safe").load(Path(shop.__file__).with_suffix(".yaml"))
     description = "a generated shop catalogue with generated judgments; pass --data for real ones"
+    objectives = {
+        "freshness": {"field": "listed", "half_life": "180d"},
+        "diversity": {"fields": ["maker.name"]},
+    }
     return Collection(
-        "shop", description, shop.INDEX_SETTINGS, documents, folder / "judgments.csv", None, config
+        "shop",
+        description,
+        shop.INDEX_SETTINGS,
+        documents,
+        folder / "judgments.csv",
+        None,
+        config,
+        objectives,
     )
 
 
@@ -54,9 +66,8 @@ def read_collection(folder: Path) -> Collection:
     corpus, judgments, settings_file = find("*corpus.jsonl*"), find("*judgments*"), find("*settings.json")
     try:
         settings = json.loads(settings_file.read_bytes())
-        config = _config_for(
-            {name: field.get("type") for name, field in settings["mappings"]["properties"].items()}
-        )
+        types = {name: each.get("type") for name, each in settings["mappings"]["properties"].items()}
+        config = _config_for(types)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RerankError(
             f"{settings_file}: expected JSON with text fields under mappings.properties ({error})."
@@ -64,7 +75,14 @@ def read_collection(folder: Path) -> Collection:
     index = corpus.name.partition("corpus")[0].strip("-_.").lower() or "documents"
     split = folder / "split.tsv" if (folder / "split.tsv").exists() else None
     return Collection(
-        index, f"the data in {folder}", settings, _read_documents(corpus), judgments, split, config
+        index,
+        f"the data in {folder}",
+        settings,
+        _read_documents(corpus),
+        judgments,
+        split,
+        config,
+        _objectives_for(types),
     )
 
 
@@ -78,6 +96,13 @@ def _read_documents(path: Path) -> Iterator[dict[str, Any]]:
                     yield {**document, "id": document["id"]}
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         raise RerankError(f"{path}, line {number}: expected a JSON object with an `id` ({error}).") from error
+
+
+def _objectives_for(types: dict[str, str]) -> dict[str, Any]:
+    dates = [name for name, kind in types.items() if kind in DATE_TYPES or name == "year"]
+    if not dates or "genres" not in types:
+        return {}
+    return {"freshness": {"field": dates[0], "half_life": "5y"}, "diversity": {"fields": ["genres"]}}
 
 
 def _config_for(types: dict[str, str]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ruamel.yaml import YAML
 from rerank_cli.commands.data import log_with_progress
 from rerank_cli.commands.train import train_and_save
 from rerank_cli.demo.collection import Collection, generated_shop, read_collection
+from rerank_cli.demo.experiment import add_experiment, run_on_simulated_users
 from rerank_cli.local.node import local_opensearch
 from rerank_cli.output import note, progress_bar
 from rerank_server.config import Config, load_config
@@ -61,17 +62,22 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
         if parts.test is None:
             raise RerankError(f"{collection.split or collection.judgments} leaves no query to test on.")
         model = train_and_save(parts, Params(), config.resolve(Path(str(config.models["ltr"]))))
-        note(f"Trained {model.forest.n_trees:,} trees on {parts.train.n_queries:,} queries.")
-
-        address = stack.enter_context(serving(Reranker.from_config(config)))
-        deploy(cluster, config, address)
-        check_reranked({"ext": {"grpc_rerank": try_search(cluster, config)}}, "trial")
-        note(f"Serving at {address}, behind the pipeline {config.pipeline_name}.")
+        note(f"Trained the model {model.version} on {parts.train.n_queries:,} queries.")
 
         held_out = parts.test.query_ids.tolist()
         queries = judged_queries(
             judgments.table.filter(pl.col("query_id").is_in(held_out)), dataset.provenance["logged_at_ms"]
         )
+        experiment = None
+        if collection.objectives:
+            config = add_experiment(config.path, collection.objectives)
+            experiment = run_on_simulated_users(config, queries)
+
+        address = stack.enter_context(serving(stack.enter_context(Reranker.from_config(config))))
+        deploy(cluster, config, address)
+        check_reranked({"ext": {"grpc_rerank": try_search(cluster, config)}}, "trial")
+        note(f"Serving at {address}, behind the pipeline {config.pipeline_name}.")
+
         gain = choose_gain(dataset.labels)
         yield {
             "opensearch": cluster.url,
@@ -83,6 +89,7 @@ def running_demo(data: Path | None) -> Iterator[dict[str, Any]]:
             "n_queries": len(queries),
             "convention": OURS.describe(gain),
             "rankers": _evaluate(cluster, config, parts.test, gain),
+            "experiment": experiment,
             "examples": [
                 _example(cluster, config, query) for query in queries[:: -(-len(queries) // N_EXAMPLES)]
             ],

@@ -114,10 +114,10 @@ class Learner:
             kind = 1 + (pl.col("n_clicks") > 0).cast(pl.Int64) + (pl.col("cart") | pl.col("purchase"))
             users = searches.filter(~pl.col("anonymous")).group_by("user").agg(kind=kind.max())
             history = UserHistory(history).packed_with(users["user"].to_numpy(), users["kind"].to_numpy())
-        cells, chance_of_best = believe(evidence, self._kinship, np.random.default_rng(until_ms))
+        cells, chances = believe(evidence, self._kinship, np.random.default_rng(until_ms))
         return PolicySnapshot(
             FORMAT_VERSION,
-            chance_of_best,
+            chances,
             cells,
             history,
             learned_until_ms=until_ms,

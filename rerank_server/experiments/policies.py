@@ -93,12 +93,12 @@ class BanditPolicy:
         self.adopt(PolicySnapshot.untaught(len(choices)))
 
     def adopt(self, snapshot: PolicySnapshot) -> None:
-        def table(best: list[float]) -> tuple[list[float], list[float]]:
-            chances = with_floor(best, self.config.floor)
+        def table(learned: list[float]) -> tuple[list[float], list[float]]:
+            chances = with_floor(learned, self.config.floor)
             return chances, list(itertools.accumulate(chances))[:-1]
 
-        tables = {cell.values: table(cell.chance_of_best) for cell in snapshot.cells}
-        self._current = tables, table(snapshot.chance_of_best), UserHistory(snapshot.history)
+        tables = {cell.values: table(cell.chances) for cell in snapshot.cells}
+        self._current = tables, table(snapshot.chances), UserHistory(snapshot.history)
 
     def choose(self, request: RankRequest, user: int, draw: float) -> tuple[Choice, float, dict[str, str]]:
         tables, for_others, history = self._current

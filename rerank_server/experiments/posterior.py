@@ -1,4 +1,4 @@
-"""Thompson sampling: the chance that each choice of weights is the best in each context.
+"""Optimistic Thompson sampling: how often each choice of weights wins a draw in each context.
 
 A context's rewards by choice are the sum of normal effects: one that all contexts share, one for each of its
 values (such as device=mobile), and one of its own. So a rare context borrows from those that are like it.
@@ -14,13 +14,16 @@ from rerank_server.experiments.evidence import Context, Evidence
 from rerank_server.experiments.snapshot import Cell
 
 N_DRAWS, MAX_SHARED_EFFECTS = 1000, 640
-# The prior, in units of one reward's standard deviation: how much choices differ in a context, and how that
-# variance divides among the shared effect and the values' effects. The rest is the context's own.
-CHOICE_SPREAD, SHARED, BY_VALUE = 0.25, 0.25, 0.5
+# The prior, in units of one reward's standard deviation: how much choices differ within a context, and how
+# much contexts differ in their level.
+CHOICE_SPREAD, LEVEL_SPREAD = 0.3, 0.5
+# The shares of that variance in the shared effect and in the values' effects. The rest is the context's own.
+SHARED, BY_VALUE = 0.1, 0.8
 # Over what distance between weights their rewards part ways, and the share of variance that ignores distance.
-REACH, ROUGHNESS = 0.5, 0.05
-# Plain Thompson sampling explores more than pays, so draws are pulled toward the mean by this factor.
-TEMPERATURE = 0.7
+REACH, ROUGHNESS = 0.7, 0.1
+# Plain Thompson sampling explores more than pays, and its pessimistic draws teach nothing. So a draw has
+# this share of the posterior's spread, around a point this many deviations above its mean.
+TEMPERATURE, OPTIMISM = 0.3, 0.7
 
 
 def kinship(choices: Sequence[Mapping[str, float]]) -> np.ndarray:
@@ -43,8 +46,7 @@ def believe(evidence: Evidence, kin: np.ndarray, rng: np.random.Generator) -> tu
     scatter = np.maximum(squares.sum(1) - sums.sum(1) ** 2 / np.maximum(n.sum(1), 1e-9), 0)
     noise = (scatter + 20 * variance) / (n.sum(1) + 20)
 
-    # Contexts also differ in their level, which says nothing about the choices.
-    prior = variance * (CHOICE_SPREAD**2 * kin + 0.5**2)
+    prior = variance * (CHOICE_SPREAD**2 * kin + LEVEL_SPREAD**2)
     uses, shares = _effects(contexts, n.sum(1), MAX_SHARED_EFFECTS // k - 1)
     own = prior * (1 - uses @ shares)[:, None, None]
     # The precision of a context's means as measurements of its shared part: (own + noise / n)^-1.
@@ -69,11 +71,11 @@ def believe(evidence: Evidence, kin: np.ndarray, rng: np.random.Generator) -> tu
     values, axes = np.linalg.eigh(spread)
     factors, draws = axes * np.sqrt(values.clip(0))[:, None, :], rng.standard_normal((N_DRAWS // 2, k))
     draws = TEMPERATURE * np.concatenate([draws, -draws])
+    errors = np.linalg.norm(factors, axis=2)
     chances = [
         (np.bincount((centre + draws @ factor.T).argmax(1), minlength=k) / N_DRAWS).tolist()
-        for centre, factor in zip(mean, factors, strict=True)
+        for centre, factor in zip(mean + OPTIMISM * errors, factors, strict=True)
     ]
-    errors = np.linalg.norm(factors, axis=2)
     cells = [
         Cell(
             context,

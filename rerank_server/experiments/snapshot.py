@@ -14,19 +14,20 @@ class Cell(msgspec.Struct):
         values: Of the bandit's `context` keys.
         n_searches: The evidence that is still remembered.
         reward, reward_error: The posterior's mean and standard deviation.
+        chances: Of being served, before the exploration floor.
     """
 
     values: tuple[str, ...]
     n_searches: list[float]
     reward: list[float]
     reward_error: list[float]
-    chance_of_best: list[float]
+    chances: list[float]
 
 
 class PolicySnapshot(msgspec.Struct):
     """
     Attributes:
-        chance_of_best: For a context that has no cell.
+        chances: For a context that has no cell.
         history: A packed `UserHistory`.
         learned_until_ms: Impressions stored up to this time have been learned from.
         n_searches, n_capped: How many taught it, and how many more were past their user's votes.
@@ -35,7 +36,7 @@ class PolicySnapshot(msgspec.Struct):
     """
 
     version: int
-    chance_of_best: list[float]
+    chances: list[float]
     cells: list[Cell] = []
     history: bytes = b""
     updated_ms: int = 0
@@ -50,10 +51,10 @@ class PolicySnapshot(msgspec.Struct):
         return cls(FORMAT_VERSION, [1 / n_choices] * n_choices)
 
 
-def with_floor(chance_of_best: Sequence[float], floor: float) -> list[float]:
+def with_floor(chances: Sequence[float], floor: float) -> list[float]:
     """Return the chances with which choices are served.
 
     >>> with_floor([1.0, 0.0], 0.5)
     [0.75, 0.25]
     """
-    return [(1 - floor) * chance + floor / len(chance_of_best) for chance in chance_of_best]
+    return [(1 - floor) * chance + floor / len(chances) for chance in chances]

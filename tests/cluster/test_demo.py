@@ -17,7 +17,23 @@ def test_the_demo_improves_search_keeps_serving_and_stops_on_ctrl_c():
         reply = OpenSearch(demo["opensearch"]).search(
             index=demo["index"], body=body, params={"search_pipeline": demo["pipeline"]}
         )
-        assert reply["ext"]["grpc_rerank"]["reranked"] is True
+        assert (
+            reply["ext"]["grpc_rerank"]["reranked"] is True and "weights" not in reply["ext"]["grpc_rerank"]
+        )
+
+        assert (
+            demo["experiment"]["simulated"] and demo["experiment"]["bandits"]["learned"]["n_searches"] > 4000
+        )
+        outcomes = []
+        for user in range(30):
+            body["ext"]["grpc_rerank"]["user_id"] = f"visitor-{user}"
+            reply = OpenSearch(demo["opensearch"]).search(
+                index=demo["index"], body=body, params={"search_pipeline": demo["pipeline"]}
+            )
+            outcomes.append(reply["ext"]["grpc_rerank"])
+        weights = {each["arm"]: each["weights"] for each in outcomes}
+        assert weights.keys() == {"baseline", "contextual", "learned"}
+        assert weights["baseline"] == {"relevance": 0.7, "diversity": 0.2, "freshness": 0.1}
     for address in (urlsplit(demo["opensearch"]).netloc, demo["grpc"]):
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(address.split(":"))

@@ -14,7 +14,8 @@ from rerank_server.scoring.scorer import Scores
 from rerank_server.transport.grpc_server import serving
 from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.pipeline import deploy
-from tests.experiments.world import BANDIT, DOCUMENTS, FRESH, START_MS, event, logged, write_config
+from tests.evaluation.in_process import run_json
+from tests.experiments.world import BANDIT, DOCUMENTS, FRESH, START_MS, World, event, logged, write_config
 
 INDEX = "experiment-films"
 ARMS = {
@@ -130,6 +131,47 @@ def test_searches_that_fall_back_are_logged_in_their_users_arms(client, opensear
             "unavailable",
             ["d0", "d1", "d2", "d3", "d4"],
         )
+
+
+def test_a_weight_model_learns_from_judgments_which_queries_want_fresh_results(client, opensearch, tmp_path):
+    rows = [
+        f"{kind} film {n},{doc},1,{START_MS}"
+        for n in range(60)
+        for kind, doc in (("latest", "d19"), ("classic", "d0"))
+    ]
+    (tmp_path / "judgments.csv").write_text("\n".join(["query,doc_id,grade,timestamp", *rows]))
+    first_stage = {"function_score": {"field_value_factor": {"field": "score"}}}
+    config = configured(tmp_path, opensearch, first_stage=first_stage)
+    given = ("--config", config.path, "--judgments", tmp_path / "judgments.csv")
+    held_out = run_json("experiment", "train", *given, "--out", tmp_path / "weights")["held_out"]
+    assert held_out["model"] == 1 and held_out["best_single_choice"] < 0.8
+    assert run_json("experiment", "simulate", *given, "--searches", 200)["n_searches"] == 200
+    world = World(tmp_path, {"a": {"share": 1, "contextual": {"model": "weights"}}})
+    assert [world.search("u", query).ids[0] for query in ("the latest", "a classic")] == ["d19", "d0"]
+
+
+def test_freshness_reads_years_and_seconds_from_numeric_fields(client, opensearch, tmp_path):
+    for name, dates in (("year", (2023, 2025)), ("seconds", (1_672_531_200, 1_735_689_600))):
+        for date in dates:
+            client.index(index=f"experiment-{name}", body={name: date}, refresh=True)
+        objectives = {"freshness": {"field": name, "half_life": "1y"}}
+        cluster = {"url": opensearch.url, "index": f"experiment-{name}"}
+        config = load_config(
+            write_config(
+                tmp_path,
+                opensearch=cluster,
+                objectives=objectives,
+                weights={"freshness": 1},
+                pipeline={"timeout_ms": 2000},
+            )
+        )
+        with deployed(config):
+            body = {
+                "search_pipeline": config.pipeline_name,
+                "ext": {"grpc_rerank": {"query": "", "time_ms": 1_735_689_600_000}},
+            }
+            hits = client.search(index=cluster["index"], body=body)["hits"]["hits"]
+        assert [hit["_score"] for hit in hits] == pytest.approx([1, 0.25], abs=0.01)
 
 
 def test_each_new_event_in_ubis_index_is_stored_once_by_two_workers(

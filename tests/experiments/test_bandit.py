@@ -122,7 +122,7 @@ def test_one_users_flood_does_not_steer_it(tmp_path):
 def test_pages_keep_their_weights_on_any_worker_while_it_learns(tmp_path, user):
     world = bandit_world(tmp_path)
     other, mobile = world.worker(), {"device": "mobile"}
-    firsts = [world.search(user.format(n), f"text {n}", context=mobile) for n in range(40)]
+    firsts = [world.search(user.format(n), f"text {n}", context=mobile, query_id=f"s{n}") for n in range(40)]
     assert sum(first.weights == RELEVANT for first in firsts) > 10
     play(world, TASTES, 12)
     for n, first in enumerate(firsts):

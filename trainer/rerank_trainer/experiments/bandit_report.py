@@ -39,11 +39,11 @@ def describe_bandit(
         "contexts": [
             {
                 "context": dict(zip(bandit.context, cell.values, strict=True)),
-                "best": names[int(np.argmax(cell.chance_of_best))],
+                "best": names[int(np.argmax(cell.chances))],
                 **{
                     key: dict(zip(names, values, strict=True))
                     for key, values in (
-                        ("probability", with_floor(cell.chance_of_best, bandit.floor)),
+                        ("probability", with_floor(cell.chances, bandit.floor)),
                         ("reward", cell.reward),
                         ("reward_error", cell.reward_error),
                         ("n_searches", cell.n_searches),

@@ -125,7 +125,7 @@ def train_weight_model(examples: Examples) -> WeightModel:
     fold, basis = examples.groups % 5, np.linalg.cholesky(kinship(examples.choices) + 4)
 
     def fit(word_scale: float, rows: np.ndarray) -> np.ndarray:
-        scales = np.where(is_word, word_scale, 1)
+        scales = np.where(is_word, word_scale, 1.0)
         return scales[:, None] * _ridge(
             features[rows] @ sparse.diags_array(scales),
             examples.rewards[rows],

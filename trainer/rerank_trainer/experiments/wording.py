@@ -49,7 +49,9 @@ def number(metric: str, value: float | None, sign: str = "") -> str:
     if value is None:
         return "-"
     is_share = metric in ("ctr@1", "ctr@5", "conversion", "retention", "fallback_rate")
-    return f"{value:{sign}.2%}" if is_share else f"{value:{sign}.4f}"
+    if not is_share:
+        return f"{value:{sign}.4f}"
+    return f"{100 * value:+.2f} pt" if sign else f"{value:.2%}"
 
 
 def span(metric: str, interval: Mapping[str, Any] | None, sign: str = "+") -> str:

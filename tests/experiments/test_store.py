@@ -1,0 +1,131 @@
+"""What every event store must do, and then what the SQLite file must."""
+
+import json
+import shutil
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from rerank_server.core.events import Event
+from rerank_server.experiments import log
+from rerank_server.experiments.sqlite_store import SqliteStore
+from rerank_server.experiments.store import Impression, StoreError
+from tests.evaluation.in_process import run_json
+from tests.experiments.world import FRESH, START_MS, World
+
+
+class Clock:
+    now_ms = 1000
+
+    def __call__(self):
+        return self.now_ms
+
+
+@pytest.fixture
+def clock():
+    return Clock()
+
+
+@pytest.fixture
+def open_store(tmp_path, clock):
+    return lambda: SqliteStore(tmp_path / "events.db", clock)
+
+
+def page(query_id, key=1, **fields):
+    return Impression(query_id, 0, 77, key, "q", **fields)
+
+
+def ids(batches):
+    return [json.loads(line)["query_id"] for batch in batches for line in batch.lines.splitlines()]
+
+
+def test_records_are_read_by_when_they_were_stored(open_store, clock):
+    store = open_store()
+    for n in range(450):
+        clock.now_ms = 1000 + n // 300
+        store.add_events([Event("click", f"{n}\n"), Event("click", "灯")])
+    everything = [each for n in range(450) for each in (f"{n}\n", "灯")]
+    assert ids(open_store().read("events")) == everything
+    assert ids(store.read("events", until_ms=1000)) == everything[:600]
+    assert ids(store.read("events", after_ms=1000)) == everything[600:]
+    store.expire(1001)
+    assert ids(store.read("events")) == everything[600:]
+
+
+def test_the_latest_first_page_is_found_by_its_key(open_store):
+    store = open_store()
+    store.add_impressions([page("older"), page("anonymous", 2, anonymous=True)])
+    store.add_impressions([page("old"), page("wanted"), page("next", page_of="wanted"), page("other", 11)])
+    store.add_impressions([page("forced", left_out=True), page("missed", fallback="unavailable")])
+    found = [store.first_page(key) for key in (1, 2, 77, 3)]
+    assert [each and each.query_id for each in found] == ["wanted", "anonymous", "anonymous", None]
+
+
+def test_of_writers_that_start_together_one_replaces_each_revision(open_store):
+    def count_to_twenty(_):
+        store, n_done = open_store(), 0
+        while n_done < 20:
+            revision, content = store.snapshot("n")
+            n_done += store.publish("n", content + b".", revision)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count_to_twenty, range(4)))
+    assert open_store().snapshot("n") == (80, b"." * 80)
+
+
+def test_impressions_wait_while_the_disk_is_full_and_the_excess_is_counted(open_store, clock, monkeypatch):
+    monkeypatch.setattr(log, "MAX_WAITING", 300)
+    store = open_store()
+    impressions = log.ImpressionLog(store, clock)
+    store._writer.execute("PRAGMA max_page_count = 1")
+    for n in range(310):
+        impressions.add(page(str(n)))
+    with pytest.raises(StoreError, match="disk is full"):
+        impressions.flush()
+    store._writer.execute("PRAGMA max_page_count = 100000")
+    impressions.flush()
+    assert ids(store.read("impressions")) == [str(n) for n in range(300)]
+    assert json.loads(next(store.read("losses")).lines)["n_searches"] == 10
+
+
+def test_the_log_is_private_keeps_no_user_id_and_expires(tmp_path):
+    world = World(tmp_path, events={"retention": "1d"})
+    world.search("ana@example.org", "first")
+    world.wait(3600)
+    world.search("ana@example.org", "second")
+    world.wait(23.5 * 3600)
+    assert [each.query for each in world.logged()] == ["second"]
+    for path in tmp_path.glob("events.db*"):
+        assert path.stat().st_mode & 0o077 == 0 and b"ana@" not in path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("PRAGMA user_version = 2", "later release"),
+        ("PRAGMA application_id = 0", "other database"),
+        ("", "not a database"),
+    ],
+)
+def test_a_file_that_is_not_ours_is_refused(tmp_path, open_store, statement, message):
+    open_store().close()
+    with closing(sqlite3.connect(tmp_path / "events.db")) as database:
+        database.execute(statement)
+    if not statement:
+        (tmp_path / "events.db").write_text("query,doc\n" * 200)
+    with pytest.raises(StoreError, match=message):
+        open_store()
+
+
+def test_the_first_format_of_log_and_policy_still_opens(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "events-1", tmp_path, dirs_exist_ok=True)
+    report = run_json("experiment", "report", "--config", tmp_path / "rerank.yaml")
+    assert (report["n_searches"], report["bandits"]["learned"]["n_searches"]) == (240, 240)
+    written = json.loads((tmp_path / "rerank.yaml").read_text())
+    world = World(tmp_path, written["experiment"]["arms"])
+    world.now_ms = START_MS + 60_000
+    assert sum(world.search(f"u{n}", context={"device": "mobile"}).weights == FRESH for n in range(50)) > 45
+    assert {each.phase for each in world.logged()} == {1}

@@ -1,0 +1,1 @@
+{"objectives": {"freshness": {"field": "published", "half_life": "7d"}, "diversity": {"fields": ["genre"]}}, "experiment": {"name": "trial", "arms": {"learned": {"share": 1, "bandit": {"context": ["device"], "choices": {"relevant": {"relevance": 1.0}, "fresh": {"relevance": 0.1, "freshness": 0.9}}, "reward_window": "10s", "update_every": "5s"}}}}}
