@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
 from rerank_server.core.errors import RerankError
 from rerank_server.core.events import MAX_ID_CHARACTERS, Event, Fallback
 from rerank_server.core.phrases import MAX_QUERY_CHARACTERS
@@ -178,7 +180,9 @@ class Experiment:
         return self._recent.get(key) or self._less_recent.get(key)
 
     def _remember(self, impression: Impression) -> None:
-        self._recent[impression.key] = impression
+        self._recent[impression.key] = impression = msgspec.structs.replace(
+            impression, query=""
+        )  # a small copy
         if impression.anonymous:
             self._recent[impression.user] = impression
         if len(self._recent) > MAX_REMEMBERED // 2:
@@ -196,7 +200,7 @@ class Experiment:
         return max(found, key=lambda each: each.time_ms, default=None)
 
     def record(self, impression: Impression, shown: list[str]) -> None:
-        if sum(map(len, shown)) > MAX_ID_CHARACTERS:
+        if len("".join(shown)) > MAX_ID_CHARACTERS:
             shown = [doc[:MAX_ID_CHARACTERS] for doc in shown]
         impression.shown = shown
         self._log.add(impression)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from rerank_server.experiments.store import EventStore, Impression, Loss, StoreError
 
 FLUSH_SECONDS, RETRY_SECONDS = 0.05, 1
-MAX_WAITING, BATCH_SIZE = 50_000, 1000
+MAX_WAITING_BYTES, BATCH_SIZE = 2**26, 1000
 
 _log = logging.getLogger(__name__)
 
@@ -20,12 +20,13 @@ class ImpressionLog:
         self._store, self._clock = store, clock
         self._waiting: deque[Impression] = deque()
         self._batch: list[Impression] = []
-        self._n_lost = 0
+        self._n_lost = self._n_bytes = 0
         self._has_work, self._stopping = threading.Event(), threading.Event()
         self._flush_lock, self._loss_lock = threading.Lock(), threading.Lock()
 
     def add(self, impression: Impression) -> None:
-        if len(self._waiting) < MAX_WAITING:
+        if self._n_bytes < MAX_WAITING_BYTES:
+            self._n_bytes += _size(impression)
             self._waiting.append(impression)
         else:
             self.count_lost(1)
@@ -46,6 +47,8 @@ class ImpressionLog:
                     n_left -= len(self._batch)
                 self._store.add_impressions(self._batch)
                 self._batch = []
+            # Counted afresh, since threads that add at once may lose each other's sums.
+            self._n_bytes = sum(map(_size, self._waiting.copy()))
             if n_lost := self._n_lost:
                 self._store.add_loss(Loss(self._clock(), n_lost))
                 self.count_lost(-n_lost)
@@ -60,7 +63,7 @@ class ImpressionLog:
                 pause_seconds = FLUSH_SECONDS
             except StoreError as error:
                 if pause_seconds != RETRY_SECONDS:
-                    _log.error("%s Searches go on, and up to %d impressions wait.", error, MAX_WAITING)
+                    _log.error("%s Searches go on, and their impressions wait in memory.", error)
                 pause_seconds = RETRY_SECONDS
                 self._has_work.set()
             if self._stopping.is_set():  # its wake-up may have been cleared above
@@ -69,3 +72,9 @@ class ImpressionLog:
     def stop(self) -> None:
         self._stopping.set()
         self._has_work.set()
+
+
+def _size(impression: Impression) -> int:
+    """About how many bytes it takes in memory."""
+    shown = impression.shown or ()
+    return 600 + len(impression.query) + 60 * len(shown) + len("".join(shown))

@@ -15,7 +15,7 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.events import Event, read_event
 from rerank_server.experiments.store import FORMAT_VERSION, EventStore
 
-PAGE_SIZE = 2000
+PAGE_SIZE, LOOK_BACK_MS = 2000, 3_600_000
 # A method, a path, a body and parameters give the cluster's reply.
 Call = Callable[..., Any]
 
@@ -28,7 +28,7 @@ class _Progress(msgspec.Struct):
     version: int
     started_ms: int
     polled_ms: int = 0
-    read_up_to: dict[str, int] = {}
+    read_up_to: dict[str, int] | None = None
 
 
 class UbiFollower:
@@ -45,34 +45,40 @@ class UbiFollower:
         if not store.publish(self._name, msgspec.json.encode(progress), snapshot.revision):
             return False
         shards, has_more = list(self._shards()), False
-        # What the index held before the experiment began belongs to no impression.
-        is_first = "" not in progress.read_up_to
-        reached = {"": 0}
+        if progress.read_up_to is None:  # an index may hold years of events, which belong to no impression
+            recent = {"timestamp": {"gte": progress.started_ms - LOOK_BACK_MS, "format": "epoch_millis"}}
+            progress.read_up_to = {
+                key: min([checkpoint, *(hit["sort"][0] - 1 for hit in self._hits(index, shard, recent, 1))])
+                for index, shard, key, checkpoint in shards
+            }
         for index, shard, key, checkpoint in shards:
-            reached[key] = after = checkpoint if is_first else progress.read_up_to.get(key, -1)
-            if after < checkpoint:
-                hits = self._page(index, shard, after, checkpoint)
+            if (after := progress.read_up_to.get(key, -1)) < checkpoint:
+                hits = self._hits(index, shard, {"_seq_no": {"gt": after, "lte": checkpoint}}, PAGE_SIZE)
                 add(_events_in(hits, index))
-                reached[key] = hits[-1]["sort"][0] if len(hits) == PAGE_SIZE else checkpoint
-                has_more |= reached[key] < checkpoint
-        progress.read_up_to |= reached
+                progress.read_up_to[key] = hits[-1]["sort"][0] if len(hits) == PAGE_SIZE else checkpoint
+                has_more |= progress.read_up_to[key] < checkpoint
         progress.polled_ms *= not has_more
-        return store.publish(self._name, msgspec.json.encode(progress), snapshot.revision + 1) and has_more
+        has_published = store.publish(self._name, msgspec.json.encode(progress), snapshot.revision + 1)
+        if not shards:
+            raise RerankError(f'The cluster has no index "{self._index}" yet. Check events.ubi_index.')
+        return has_published and has_more
 
     def _shards(self) -> Iterator[tuple[str, str, str, int]]:
         """A shard's checkpoint is the number up to which every copy has every write."""
-        reply = self._call("GET", f"/{quote(self._index, safe=',*')}/_stats/docs", level="shards")
+        path = f"/{quote(self._index, safe=',*')}/_stats/docs"
+        reply = self._call("GET", path, level="shards", ignore_unavailable="true")
         for index, stats in reply.get("indices", {}).items():
             for shard, copies in stats["shards"].items():
                 checkpoint = min(copy["seq_no"]["local_checkpoint"] for copy in copies)
                 yield index, shard, f"{stats['uuid']}/{shard}", checkpoint
 
-    def _page(self, index: str, shard: str, after: int, checkpoint: int) -> list[dict[str, Any]]:
+    def _hits(self, index: str, shard: str, within: dict[str, Any], size: int) -> list[dict[str, Any]]:
+        """Return the shard's first documents in a range, in the order in which they were written."""
         refreshed = self._call("POST", f"/{quote(index)}/_refresh")
         search = {
-            "query": {"range": {"_seq_no": {"gt": after, "lte": checkpoint}}},
+            "query": {"range": within},
             "sort": ["_seq_no"],
-            "size": PAGE_SIZE,
+            "size": size,
             "_source": {"excludes": ["event_attributes.object.object_detail"]},
         }
         options = {"search_pipeline": "_none", "allow_partial_search_results": "false"}

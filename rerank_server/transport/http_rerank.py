@@ -18,7 +18,7 @@ from rerank_server.transport.http_json import json_route, parse_json
 from rerank_server.transport.service import Service
 
 TEXT_FIELD = "text"
-_OPTIONS = ("user_id", "query_id", "context", "time_ms", "features", "arm", "weights", "offset")
+_OPTIONS = ("user_id", "query_id", "context", "time_ms", "features", "arm", "weights", "offset", "explain")
 
 
 class _Body(msgspec.Struct):
@@ -38,6 +38,7 @@ class _Body(msgspec.Struct):
     arm: str | None = None
     weights: dict[str, float] | None = None
     offset: Annotated[int, msgspec.Meta(ge=0, le=MAX_CANDIDATES)] | None = None
+    explain: bool | None = None
     features: dict[str, list[str | float | int | bool | None]] | None = None
 
 
@@ -67,7 +68,8 @@ def _request(service: Service, body: _Body, arrived: float) -> RankRequest:
 
 
 def _reply(body: _Body, ranking: Ranking) -> dict[str, Any]:
-    order, scores = ranking.order[: body.top_n].tolist(), ranking.scores[: body.top_n].astype(np.float64)
+    page = slice(body.offset, body.top_n)
+    order, scores = ranking.order[page].tolist(), ranking.scores[page].astype(np.float64)
     results: list[dict[str, Any]] = [
         {"index": index, "relevance_score": score}
         for index, score in zip(order, scores.tolist(), strict=True)
@@ -75,6 +77,10 @@ def _reply(body: _Body, ranking: Ranking) -> dict[str, Any]:
     for result in results if body.return_documents else ():
         document = body.documents[result["index"]]
         result["document"] = {TEXT_FIELD: document} if isinstance(document, str) else document
+    if parts := ranking.parts:
+        for result in results:
+            contributions = parts.contributions[result["index"]].tolist()
+            result["parts"] = dict(zip(parts.features, contributions, strict=True))
     meta = {
         "arm": ranking.arm,
         "weights": dict(ranking.weights),

@@ -139,7 +139,7 @@ def test_a_weight_model_learns_from_judgments_which_queries_want_fresh_results(c
         for n in range(60)
         for kind, doc in (("latest", "d19"), ("classic", "d0"))
     ]
-    (tmp_path / "judgments.csv").write_text("\n".join(["query,doc_id,grade,timestamp", *rows]))
+    (tmp_path / "judgments.csv").write_text("\n".join(["query,doc_id,grade,query_time", *rows]))
     first_stage = {"function_score": {"field_value_factor": {"field": "score"}}}
     config = configured(tmp_path, opensearch, first_stage=first_stage)
     given = ("--config", config.path, "--judgments", tmp_path / "judgments.csv")
@@ -181,10 +181,13 @@ def test_each_new_event_in_ubis_index_is_stored_once_by_two_workers(
     client.indices.create(
         index="experiment-ubi", body={"settings": {"number_of_shards": 2, "refresh_interval": -1}}
     )
-    client.index(index="experiment-ubi", body=event("before", "d0"))
+    for query_id, moment in (("long ago", "2024-06-15T00:00:00Z"), ("just now", "2025-06-15T15:00:00Z")):
+        client.index(
+            index="experiment-ubi", body=event(query_id, "d0") | {"timestamp": moment}, routing="one"
+        )
     config, now_ms = configured(tmp_path, opensearch, events={"ubi_index": "experiment-ubi*"}), START_MS
     workers = [Reranker({}, config, clock=lambda: now_ms) for _ in range(2)]
-    sent = []
+    sent = ["just now"]
     for index in ("", "experiment-ubi", "experiment-ubi-2", ""):
         for _ in range(15 * bool(index)):
             sent.append(f"q{len(sent)}")
@@ -196,3 +199,17 @@ def test_each_new_event_in_ubis_index_is_stored_once_by_two_workers(
             worker.experiment.catch_up()
     lines = b"".join(batch.lines for batch in config.open_store().read("events")).splitlines()
     assert sorted(json.loads(line)["query_id"] for line in lines) == sorted(sent)
+
+
+def test_an_event_index_that_appears_later_is_read_from_its_start(client, opensearch, tmp_path):
+    config = configured(
+        tmp_path, opensearch, events={"ubi_index": "experiment-later", "ubi_poll_every": "50ms"}
+    )
+    with Reranker({}, config) as reranker:
+        reranker.warm_up()
+        store = config.open_store()
+        assert eventually(lambda: store.snapshot("ubi/experiment-later").revision >= 2)
+        ranking = reranker.rerank("q", DOCUMENTS, user_id="u")
+        client.index(index="experiment-later", body=event(ranking.query_id, "d3"))
+        assert eventually(lambda: list(store.read("events")))
+    assert run_json("experiment", "report", "--config", config.path)["events"]["used"] == 1

@@ -4,6 +4,7 @@ import http.client
 import json
 import signal
 import subprocess
+import sys
 import threading
 import urllib.error
 import urllib.request
@@ -60,12 +61,22 @@ def test_two_workers_agree_on_arms_refuse_bad_events_and_flush_when_stopped(tmp_
         with pytest.raises(urllib.error.HTTPError) as refusal:
             post(f"{server['http']}/v1/events", [event("a", "d0"), {"query_id": "a"}])
         assert refusal.value.code == 400 and "Event 1: `action_name`" in json.load(refusal.value)["message"]
+        page = {
+            "query": "q",
+            "documents": DOCUMENTS,
+            "arm": "fixed",
+            "offset": 2,
+            "top_n": 3,
+            "explain": True,
+        }
+        (third,) = (forced := post(f"{server['http']}/v1/rerank", page))["results"]
+        assert sum(third["parts"].values()) == pytest.approx(third["relevance_score"])
         searches = [
             {"query": "q", "documents": DOCUMENTS, "user_id": f"u{n % 10}", "top_n": 2} for n in range(80)
         ]
         replies = [post(f"{server['http']}/v1/rerank", each) for each in searches]
     assert len({(n % 10, reply["meta"]["arm"]) for n, reply in enumerate(replies)}) == 10
-    shown = {reply["id"]: [f"d{each['index']}" for each in reply["results"]] for reply in replies}
+    shown = {reply["id"]: [f"d{each['index']}" for each in reply["results"]] for reply in (forced, *replies)}
     assert {each.query_id: each.shown for each in logged(load_config(path))} == shown
     assert stored_events(path) == []
 
@@ -81,6 +92,14 @@ def test_a_client_sends_events_and_gets_weights_and_parts(tmp_path):
     expected = {"action": "click", "doc": "7", "time_ms": 1735689600000, "dwell_s": 0, "ordinal": 2}
     assert stored_events(path) == [{"query_id": ranking.query_id, **expected}]
     assert not [each for each in threading.enumerate()[n_threads:] if each.name == "experiment"]
+
+
+def test_a_server_with_a_bandit_starts_without_the_heavy_libraries(tmp_path):
+    script = (
+        "import sys; from rerank_server import Reranker; Reranker.from_config(sys.argv[1]).warm_up();"
+        "print(*{'polars', 'sklearn', 'scipy.stats', 'opensearchpy', 'torch'} & sys.modules.keys())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, write_config(tmp_path, ARMS)]).split() == []
 
 
 def test_what_a_browser_garbles_is_absent_and_the_event_still_counts():

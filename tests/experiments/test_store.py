@@ -77,7 +77,7 @@ def test_of_writers_that_start_together_one_replaces_each_revision(open_store):
 
 
 def test_impressions_wait_while_the_disk_is_full_and_the_excess_is_counted(open_store, clock, monkeypatch):
-    monkeypatch.setattr(log, "MAX_WAITING", 300)
+    monkeypatch.setattr(log, "MAX_WAITING_BYTES", 300 * log._size(page("")))
     store = open_store()
     impressions = log.ImpressionLog(store, clock)
     store._writer.execute("PRAGMA max_page_count = 1")
