@@ -95,3 +95,14 @@ def test_a_model_of_format_version_1_opens_whole():
         "price": {"field": "price"},
     }
     assert model.facts == {"opensearch_version": "3.5.0"}
+
+
+def test_a_network_and_a_blend_of_format_version_1_open_whole():
+    """The network gives 4 and -2 times price / 20, up to 1; its first head gives -1 for a missing price."""
+    network, blend = (
+        load_model(Path(__file__).parents[1] / "stored" / name) for name in ("network-1", "blend-1")
+    )
+    rows = {"brand": ["acme", "other", None], "price": [5, 90, None]}
+    assert network.heads == ("relevance", "click")
+    assert network.score_heads(rows).tolist() == [[1, -0.5], [4, -2], [-1, 0]]
+    assert blend.score(rows).tolist() == [2 * 3.5 + 0.5, 2 * 2.5 + 2, 2 * 2.5 - 0.5]

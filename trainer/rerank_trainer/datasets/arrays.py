@@ -68,7 +68,9 @@ def dataset_from_arrays(
 def _label_columns(y: Any, names: Sequence[str], n_rows: int) -> dict[str, np.ndarray]:
     if not names or ((present := column_names(y)) is None and np.ndim(y) < 2):
         return {}
-    names = [name for name in names if name in (present or names)] or names
+    if present and RELEVANCE in names and RELEVANCE not in present:
+        raise RerankError(f'y has no column "{RELEVANCE}". {suggest(RELEVANCE, present)}')
+    names = present or names
     labels = as_matrix(y, names).astype(np.float64)
     if labels.shape != (n_rows, len(names)):
         raise RerankError(

@@ -1,7 +1,7 @@
 """What our own feature files say about themselves, in Parquet's metadata or in a LETOR comment."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,16 @@ class FileHeader:
     feature_names: list[str]
     categorical: list[str]
     provenance: dict[str, Any]
+    label_names: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, dataset: RankingDataset) -> "FileHeader":
-        return cls(list(dataset.feature_names), list(dataset.categorical), dataset.provenance)
+        return cls(
+            list(dataset.feature_names),
+            list(dataset.categorical),
+            dataset.provenance,
+            list(dataset.further_labels),
+        )
 
     @classmethod
     def parse(cls, text: str, path: Path) -> "FileHeader":
@@ -28,7 +34,10 @@ class FileHeader:
             facts = json.loads(text)
             if (version := facts["format_version"]) <= FORMAT_VERSION:
                 return cls(
-                    list(facts["feature_names"]), list(facts["categorical"]), dict(facts["provenance"])
+                    list(facts["feature_names"]),
+                    list(facts["categorical"]),
+                    dict(facts["provenance"]),
+                    list(facts.get("label_names", ())),
                 )
         except (ValueError, KeyError, TypeError) as error:
             raise damaged(path, "its header is unreadable") from error

@@ -28,7 +28,7 @@ from rerank_trainer.datasets.letor_rows import LetorRows, read_rows
 _QUERY_KEY = "rerank-query"
 _QUERY_LINE = re.compile(r"\s*qid:([^\s:]+):\s*(.*?)(?:\*(\d+(?:\.\d+)?))?\s*", re.IGNORECASE)
 _TRAILER = re.compile(r"doc_?id\s*[=:]\s*(\S+).*|([^\t]*[^\t ]) *\t\s*(.*)|(\S*)\s*(.*)", re.IGNORECASE)
-_OUR_TRAILER = re.compile(r"(?: ([^\s=]*))??(?: score=(\S+))?(?: weight=(\S+))?")
+_OUR_TRAILER = re.compile(r"(?: ([^\s=]*))??(?: score=(\S+))?(?: weight=(\S+))?(?: labels=(\S+))?")
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ def letor_lines(dataset: RankingDataset) -> Iterator[str]:
             trailer += f" score={dataset.first_stage_scores[row]:.9g}"
         if dataset.weights is not None:
             trailer += f" weight={dataset.weights[row]}"
+        if dataset.further_labels:
+            trailer += f" labels={'/'.join(str(each[row]) for each in dataset.further_labels.values())}"
         label = str(dataset.labels[row]).removesuffix(".0")
         values = entries % tuple(dataset.features[row].tolist())
         yield f"{label} qid:{qids[query]}{values}{trailer and ' #'}{trailer}\n"
@@ -103,7 +105,7 @@ def _our_file(path: Path, rows: LetorRows, header: FileHeader) -> LetorFile:
         queries = {qid: (query_id, text) for qid, query_id, text in listed}
         ids, texts = zip(*(queries[qid] for qid in rows.qids), strict=True)
         trailers = [match.groups() for text in rows.comments if (match := _OUR_TRAILER.fullmatch(text))]
-        docs, scores, weights = zip(*trailers, strict=True)
+        docs, scores, weights, labels = zip(*trailers, strict=True)
     except (ValueError, KeyError, TypeError) as error:
         raise damaged(path, "its header and its rows disagree") from error
     if len(queries) < len(set(listed)):
@@ -112,14 +114,16 @@ def _our_file(path: Path, rows: LetorRows, header: FileHeader) -> LetorFile:
     if len(trailers) < len(ids) or len(shapes) > 1:
         raise damaged(path, "a row's comment is cut short or altered")
     try:
+        further = np.array([each.split("/") for each in labels if each], float)
         columns = {
             "queries": np.array(texts, dtype=object) if any(text is not None for text in texts) else None,
             "doc_ids": None if docs[0] is None else np.array([unquote(doc) for doc in docs], dtype=object),
             "first_stage_scores": scores[0] and np.array([float(score) for score in scores], np.float32),
             "weights": weights[0] and np.array([float(weight) for weight in weights]),
+            "further_labels": dict(zip(header.label_names, further.T, strict=True)),
         }
     except ValueError as error:
-        raise damaged(path, "a row's score or weight is not a number") from error
+        raise damaged(path, "a row's score, weight or further label is not a number") from error
     return LetorFile(rows, header, np.array(ids, dtype=object), columns)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.adamw import adamw
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.networks.encoding import Encoding
@@ -36,9 +37,8 @@ class Descent:
         self._encoding, self._train, self._tasks, self._params = encoding, train, tasks, params
         self.network, self.averaged = network.to(self._device), copy.deepcopy(network).to(self._device)
         self._weights, self.averaged_weights = self.network.flatten(), self.averaged.flatten()
-        self._optimizer = torch.optim.AdamW(
-            [self._weights], weight_decay=params.weight_decay or 0, fused=True
-        )
+        # Adam's two moments and its count of steps.
+        self._adam = [*torch.zeros(2, len(self._weights), device=self._device), self._weights.new_zeros(())]
         self._queries = np.flatnonzero(np.any([loss.teaches for loss in tasks.losses], axis=0))
         self._n_batches = math.ceil(len(self._queries) / (params.batch_queries or 1))
         self._n_steps = self._n_batches * (params.epochs or 1)
@@ -117,10 +117,13 @@ class Descent:
         if length > params.max_grad_norm:
             gradient *= params.max_grad_norm / length
         rise = min((step + 1) / (_WARM_UP_SHARE * self._n_steps), 1)
-        self._optimizer.param_groups[0]["lr"] = (
-            (params.learning_rate or 0) * rise * (1 + math.cos(math.pi * done)) / 2
-        )
-        self._optimizer.step()
+        rate = (params.learning_rate or 0) * rise * (1 + math.cos(math.pi * done)) / 2
+        means, squares, count = self._adam
+        # The optimizer class would add a fifth to a step's time.
+        adamw(
+            [self._weights], [gradient], [means], [squares], [], [count], fused=True, amsgrad=False,
+            beta1=0.9, beta2=0.999, lr=rate, weight_decay=params.weight_decay or 0, eps=1e-8, maximize=False,
+        )  # fmt: skip
         gradient.zero_()
         memory = min(1 + step / 4, max(_AVERAGED_SHARE * self._n_steps, 1))
         self.averaged_weights.lerp_(self._weights, 1 / memory)
@@ -128,17 +131,18 @@ class Descent:
     def state(self) -> dict[str, Any]:
         mixer = self._tasks.mixer
         return {
-            "weights": self._weights.detach().clone(),
-            "averaged": self.averaged_weights.clone(),
-            "optimizer": copy.deepcopy(self._optimizer.state_dict()),
+            "tensors": [
+                each.detach().clone() for each in (self._weights, self.averaged_weights, *self._adam)
+            ],
             "balancer": self._tasks.balancer.state.tolist(),
             "multipliers": mixer and mixer.multipliers.tolist(),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._weights.copy_(state["weights"])
-        self.averaged_weights.copy_(state["averaged"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        for own, saved in zip(
+            (self._weights, self.averaged_weights, *self._adam), state["tensors"], strict=True
+        ):
+            own.copy_(saved)
         self._tasks.balancer.state[:] = state["balancer"]
         if self._tasks.mixer:
             self._tasks.mixer.multipliers[:] = state["multipliers"]

@@ -29,7 +29,7 @@ class Network(nn.Module):
     def forward(self, inputs: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Return [n_rows, n_heads]. The rows are lists of the given sizes, end to end, or else one list."""
         for layer in self.layers:
-            inputs = functional.relu(layer(inputs))
+            inputs = layer(inputs).relu_()
         return self.heads(self.attention(inputs, sizes) if self.attention else inputs)
 
     def flatten(self) -> Tensor:

@@ -67,7 +67,7 @@ class NetworkParams(LearnerParams):
         epochs = self.epochs or int(np.clip(n_steps * batch_queries / n_queries, 10, 100))
         return self._with_defaults(
             {
-                "hidden": [64, 32],
+                "hidden": [64, 32] if n_rows < 300_000 else [128, 64],
                 "attention": False,
                 "input_transform": "quantile" if self.hidden != [] else "standard",
                 "noise": round(0.3 - 0.1 * plenty, 2),

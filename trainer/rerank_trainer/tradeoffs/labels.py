@@ -33,7 +33,7 @@ def labels_named(dataset: RankingDataset, name: str) -> np.ndarray:
     source = {"freshness": ", or an `age` feature", "diversity": ", or a categorical feature"}.get(name, "")
     raise RerankError(
         f'The data has no labels named "{name}". Add a column {LABEL_PREFIX}{name}{source}. '
-        f"{suggest(name, [RELEVANCE, *dataset.further_labels])}"
+        f"{suggest(name, dict.fromkeys([RELEVANCE, *dataset.further_labels]))}"
     )
 
 
