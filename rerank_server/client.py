@@ -1,35 +1,66 @@
 """Calls a rerank server over gRPC. Importing it does not load numba."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
-from rerank_server.api.v1.rerank_pb2_grpc import EventServiceStub, RerankServiceStub
+from rerank_server.api.v1.rerank_pb2 import ReloadRequest
+from rerank_server.api.v1.rerank_pb2_grpc import AdminServiceStub, EventServiceStub, RerankServiceStub
 from rerank_server.core.documents import build_request
 from rerank_server.core.errors import FeatureMismatchError, RerankError, UnknownModelError
 from rerank_server.core.events import read_events
+from rerank_server.core.limits import MAX_MESSAGE_BYTES
 from rerank_server.core.request import Ranking, RankRequest
-from rerank_server.core.wire import MAX_MESSAGE_BYTES, decode_ranking, encode_events, encode_request
+from rerank_server.core.wire import decode_ranking, encode_events, encode_request
 
 _REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT: RerankError,
     grpc.StatusCode.NOT_FOUND: UnknownModelError,
     grpc.StatusCode.FAILED_PRECONDITION: FeatureMismatchError,
 }
+File = str | os.PathLike[str]
+
+
+class NoAnswerError(RerankError):
+    """The call did not reach a server that could answer it. The same call may work later."""
 
 
 class Client:
-    """One connection, safe to share between threads. Close it, or use it in a `with` block."""
+    """One connection, safe to share between threads. Close it, or use it in a `with` block.
 
-    def __init__(self, address: str = "127.0.0.1:50051", *, timeout_ms: float = 5000) -> None:
+    Args:
+        token: The server's `server.token`.
+        tls: True to trust the system's authorities, or a file of the ones to trust.
+        client_cert: The files of a certificate and its key, for mutual TLS.
+    """
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        timeout_ms: float = 5000,
+        token: str | None = None,
+        tls: bool | File = False,
+        client_cert: tuple[File, File] | None = None,
+    ) -> None:
         self.address, self.timeout_ms = address, timeout_ms
+        if token and not (token.isascii() and token.isprintable()):  # gRPC's own complaint would quote it
+            raise RerankError("The token holds a line break or a character outside ASCII.")
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         options = {
             "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
             "grpc.max_reconnect_backoff_ms": 1000,  # the default grows to two minutes
             "grpc.use_local_subchannel_pool": 1,  # or a new client would inherit another's backoff
         }
-        self._channel = grpc.insecure_channel(address, options=list(options.items()))
+        if tls or client_cert:
+            cert, key = client_cert or (None, None)
+            credentials = grpc.ssl_channel_credentials(*map(_read, (tls, key, cert)))
+            self._channel = grpc.secure_channel(address, credentials, list(options.items()))
+        else:
+            self._channel = grpc.insecure_channel(address, list(options.items()))
         self._stub, self._events = RerankServiceStub(self._channel), EventServiceStub(self._channel)
 
     def rerank(
@@ -45,13 +76,17 @@ class Client:
         """The same call as `Reranker.send_events`."""
         self._call(self._events.SendEvents, encode_events(read_events(events)))
 
+    def reload(self) -> dict[str, str]:
+        """Have the server load its config and models again, and return the models' versions."""
+        return dict(self._call(AdminServiceStub(self._channel).Reload, ReloadRequest()).model_versions)
+
     def _call(self, method: Callable[..., Any], message: Any) -> Any:
         try:
-            return method(message, timeout=self.timeout_ms / 1000)
+            return method(message, timeout=self.timeout_ms / 1000, metadata=self._metadata)
         except grpc.RpcError as error:
             if refusal := _REFUSALS.get(error.code()):
                 raise refusal(error.details()) from None
-            raise RerankError(
+            raise NoAnswerError(
                 f"The rerank server at {self.address} gave {error.code().name}: {error.details()}"
             ) from error
 
@@ -63,3 +98,10 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _read(path: File | bool | None) -> bytes | None:
+    try:
+        return None if path is None or isinstance(path, bool) else Path(path).read_bytes()
+    except OSError as error:
+        raise RerankError(f"{path}: cannot read it for TLS: {error.strerror}.") from error

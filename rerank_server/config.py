@@ -6,9 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr, TypeAdapter
+from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter
 from ruamel.yaml import YAML, YAMLError
 
 from rerank_server.core.cluster_settings import OpenSearchConfig
@@ -31,14 +31,19 @@ from rerank_server.scoring.scorer import Scorer
 from rerank_server.scoring.sources import ModelSource, Surroundings, fields_read_by, load_models, load_scorers
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 2**20, 200_000, 64
+Address = Annotated[str, Field(pattern=r"^[^\s,]+:\d+$")]
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
 
 
 class PipelineConfig(Section):
     name: Name | None = Field(None, description="INDEX-rerank by default.")
     window: int = Field(100, ge=1, le=1000, description="How many of the top hits are reranked.")
     timeout_ms: int = Field(200, ge=1, le=60_000, description="How long a search waits for the server.")
-    server_address: str | None = Field(
-        None, pattern=r"^\S+:\d+$", description="Where nodes reach the server; its own host:port by default."
+    server_address: Annotated[list[Address], Field(min_length=1), BeforeValidator(_as_list)] | None = Field(
+        None, description="Where nodes reach the server, or several; its own host:port by default."
     )
 
 

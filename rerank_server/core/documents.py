@@ -2,14 +2,14 @@
 
 import numbers
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
+from rerank_server.core.document_fields import DocumentFields
 from rerank_server.core.errors import RerankError
-from rerank_server.core.request import READY_MADE, FieldKind, FieldValues, RankRequest
+from rerank_server.core.request import READY_MADE, RankRequest
 from rerank_server.core.tables import (
     N_CODES,
     as_matrix,
@@ -18,8 +18,6 @@ from rerank_server.core.tables import (
     has_categorical_type,
     is_missing,
 )
-
-MAX_DEPTH = 32
 
 
 def build_request(
@@ -56,7 +54,7 @@ def build_request(
     if hasattr(documents, "columns"):
         raise RerankError("`documents` is a data frame. Pass its rows as dicts, or pass it as `features`.")
     documents = None if documents is None else list(documents)
-    if not all(isinstance(document, Mapping) for document in documents or ()):
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, documents or ()))):
         raise RerankError('Each document must be a dict, such as {"id": "p1", "score": 7.2, "price": 19}.')
     if not (0 <= offset < 2**31 and 0 <= size < 2**31):
         raise RerankError(f"`offset` is {offset} and `size` is {size}; expected whole numbers from 0.")
@@ -67,10 +65,9 @@ def build_request(
     scores = None
     if any("score" in document for document in documents):
         scores = as_matrix({"score": [document.get("score") for document in documents]})[:, 0]
-    whole = [
-        {**document, **{path: values[at] for path, values in texts.items()}}
-        for at, document in enumerate(documents)
-    ]
+    whole = documents
+    if texts:
+        whole = [{**each, **{path: texts[path][at] for path in texts}} for at, each in enumerate(documents)]
     with np.errstate(over="ignore"):
         return RankRequest(
             query=as_text(query),
@@ -78,7 +75,7 @@ def build_request(
             time_ms=time.time_ns() // 10**6 if time_ms is None else int(time_ms),
             matrix=matrix.astype(np.float32, copy=False),
             columns=columns,
-            fields=_fields(whole),
+            fields=DocumentFields(whole),
             whole_documents=True,
             first_stage_scores=None if scores is None else scores.astype(np.float32),
             context={
@@ -125,34 +122,3 @@ def _fits_float32(column: Any) -> bool:
     if values.dtype.kind in "iu":  # large or negative ids may be categories
         return bool(((values >= 0) & (values < N_CODES)).all())
     return values.dtype.kind in "fb" and not has_categorical_type(column)
-
-
-def _fields(documents: Sequence[Mapping[str, Any]]) -> dict[tuple[str, FieldKind], FieldValues]:
-    owners: dict[str, list[int]] = defaultdict(list)
-    values: dict[str, list[Any]] = defaultdict(list)
-    for position, document in enumerate(documents):
-        for path, value in _leaves(document, "", 0):
-            found = values[path]
-            if not is_missing(value):
-                owners[path].append(position)
-                found.append(value)
-    fields: dict[tuple[str, FieldKind], FieldValues] = {}
-    for path, found in values.items():
-        counts = np.bincount(np.array(owners[path], np.int64), minlength=len(documents)).astype(np.int32)
-        fields[path, "text"] = FieldValues(counts, [as_text(value) for value in found])
-        if all(isinstance(value, numbers.Real | np.bool_) for value in found):
-            fields[path, "number"] = FieldValues(counts, np.array(found, np.float64))
-    return fields
-
-
-def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if depth > MAX_DEPTH:
-        raise RerankError(f'Field "{path[:100]}" is nested more than {MAX_DEPTH} deep.')
-    if isinstance(value, Mapping):
-        for key, inner in value.items():
-            yield from _leaves(inner, f"{path}.{key}" if path else str(key), depth + 1)
-    elif isinstance(value, list | tuple | np.ndarray):
-        for inner in value:
-            yield from _leaves(inner, path, depth + 1)
-    else:
-        yield path, value

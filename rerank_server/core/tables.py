@@ -15,7 +15,6 @@ from rerank_server.core.errors import FeatureMismatchError, RerankError, suggest
 N_CODES = 2**24
 
 
-@lru_cache(maxsize=2**16)
 def category_code(text: str) -> int:
     """Return 24 bits, which float32 holds exactly, so that no vocabulary has to travel with features.
 
@@ -24,11 +23,18 @@ def category_code(text: str) -> int:
     >>> category_code("12"), category_code("012") == 12
     (12, False)
     """
+    return _remembered_code(text) if len(text) <= 100 else _code(text)
+
+
+def _code(text: str) -> int:
     text = re.sub(r"^(-?[0-9]+)\.0$", r"\1", text)  # a column of ids turns into floats when one is missing
     if re.fullmatch(r"0|[1-9][0-9]{0,7}", text) and int(text) < N_CODES:
         return int(text)
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=3).digest()
     return int.from_bytes(digest, "little")
+
+
+_remembered_code = lru_cache(maxsize=2**16)(_code)
 
 
 def is_missing(value: Any) -> bool:
@@ -39,6 +45,8 @@ def is_missing(value: Any) -> bool:
 
 def as_text(value: Any) -> str:
     """Spell a scalar as JSON would, without the quotes."""
+    if type(value) is str and value.isascii():
+        return value
     if isinstance(value, np.datetime64):
         return str(value)
     value = value.item() if isinstance(value, np.generic) else value
@@ -108,5 +116,5 @@ def _numbers(values: Any, what: str) -> np.ndarray:
             known = [np.nan if is_missing(value) else value for value in array.flat]
             array = np.array(known, dtype=object).reshape(array.shape)
         return array if array.dtype == np.float32 else array.astype(np.float64, copy=False)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise RerankError(f"{what} must be numbers: {error}.") from error

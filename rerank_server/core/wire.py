@@ -9,10 +9,8 @@ import numpy as np
 from rerank_server.api.v1 import rerank_pb2 as pb
 from rerank_server.core.errors import RerankError
 from rerank_server.core.events import Event, Fallback, check_count, read_events
+from rerank_server.core.limits import MAX_CANDIDATES, MAX_FEATURES, MAX_FIELDS, check_limit
 from rerank_server.core.request import Explanation, FieldKind, FieldValues, Ranking, RankRequest
-
-MAX_CANDIDATES = 10_000
-MAX_MESSAGE_BYTES = 64 * 2**20
 
 _KINDS: dict[int, FieldKind] = {
     pb.Field.KIND_NUMBER: "number",
@@ -23,18 +21,25 @@ _KINDS: dict[int, FieldKind] = {
 
 def decode_request(message: pb.RerankRequest, deadline: float = math.inf) -> RankRequest:
     """Check every length here, since kernels read these arrays without checks."""
-    n_candidates, columns, matrix = len(message.ids), tuple(message.columns), message.matrix
-    if n_candidates > MAX_CANDIDATES:
-        raise RerankError(f"The request has {n_candidates} candidates; the limit is {MAX_CANDIDATES}.")
+    n_candidates, names, fields, matrix = (
+        len(ids := message.ids),
+        message.columns,
+        message.fields,
+        message.matrix,
+    )
+    check_limit(n_candidates, MAX_CANDIDATES, "candidates")
+    check_limit(len(names), MAX_FEATURES, "columns")
+    check_limit(len(fields), MAX_FIELDS, "fields")
+    columns = tuple(names[:])  # a slice copies in one call
     width = len(columns) or len(matrix) // (4 * max(n_candidates, 1))
     scores = message.first_stage_scores
     return RankRequest(
         query=message.query,
-        ids=message.ids,
+        ids=ids,
         time_ms=message.time_ms if message.HasField("time_ms") else time.time_ns() // 10**6,
         matrix=_unpack("matrix", matrix, "<f4", n_candidates * width).reshape(n_candidates, width),
         columns=columns,
-        fields=dict(_decode_field(field, n_candidates) for field in message.fields),
+        fields=dict(_decode_field(field, n_candidates) for field in fields),
         whole_documents=message.whole_documents,
         first_stage_scores=_unpack("first_stage_scores", scores, "<f4", n_candidates) if scores else None,
         context=message.context,
@@ -58,7 +63,7 @@ def _decode_field(field: pb.Field, n_candidates: int) -> tuple[tuple[str, FieldK
     is_text, n_values = field.kind == pb.Field.KIND_TEXT, int(counts.sum())
     if counts.min(initial=0) < 0 or (is_text and len(field.texts) != n_values):
         raise RerankError(f"The request's {name} has counts that do not fit its values.")
-    values = list(field.texts) if is_text else _unpack(name, field.numbers, "<f8", n_values)
+    values = field.texts[:] if is_text else _unpack(name, field.numbers, "<f8", n_values)
     return (field.path, _KINDS[field.kind]), FieldValues(counts, values)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Annotated, NamedTuple, Protocol, Self, runtime_checkable
@@ -10,8 +10,9 @@ from typing import Annotated, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 from pydantic import BaseModel, Field, model_validator
 
+from rerank_server.core.document_fields import DocumentFields
 from rerank_server.core.errors import DeadlineError
-from rerank_server.core.request import FieldValues, RankRequest
+from rerank_server.core.request import FieldKind, FieldValues, RankRequest
 from rerank_server.scoring.ordering import with_rest_below
 from rerank_server.scoring.scorer import Scorer, Scores, working_deadline
 
@@ -95,6 +96,19 @@ def _score(stage: Stage, request: RankRequest, rows: np.ndarray, deadline: float
 
 def _only(request: RankRequest, rows: np.ndarray) -> RankRequest:
     """`rows` must rise."""
+    scores = request.first_stage_scores
+    return replace(
+        request,
+        ids=[request.ids[row] for row in rows.tolist()],
+        matrix=request.matrix[rows],
+        fields=_fields_of(request, rows),
+        first_stage_scores=None if scores is None else scores[rows],
+    )
+
+
+def _fields_of(request: RankRequest, rows: np.ndarray) -> Mapping[tuple[str, FieldKind], FieldValues]:
+    if isinstance(request.fields, DocumentFields):
+        return request.fields.only(rows.tolist())
     is_kept = np.zeros(len(request.ids), bool)
     is_kept[rows] = True
     fields = {}
@@ -102,11 +116,4 @@ def _only(request: RankRequest, rows: np.ndarray) -> RankRequest:
         mask = np.repeat(is_kept, counts)
         kept = list(compress(values, mask.tolist())) if isinstance(values, list) else values[mask]
         fields[key] = FieldValues(counts[rows], kept)
-    scores = request.first_stage_scores
-    return replace(
-        request,
-        ids=[request.ids[row] for row in rows.tolist()],
-        matrix=request.matrix[rows],
-        fields=fields,
-        first_stage_scores=None if scores is None else scores[rows],
-    )
+    return fields

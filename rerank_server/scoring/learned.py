@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rerank_server.core.features.missing import MissingWatch
 from rerank_server.core.model import Model
 from rerank_server.core.request import FieldValues, RankRequest
 from rerank_server.scoring.scorer import Scores, absence_notes
@@ -12,10 +13,16 @@ class LearnedScorer:
         self.model, self.version, self.heads = model, model.version, model.heads
         self._matchers = model.features.matchers
         self.is_slow = bool(self._matchers)
+        trained = model.facts.get("missing_shares", ())
+        self.missing = (
+            MissingWatch(model.feature_names, trained) if len(trained) == len(model.feature_names) else None
+        )
 
     def score(self, request: RankRequest) -> Scores:
         model = self.model
         features = model.features.compute(request, categorical=model.categorical)
+        if self.missing:
+            self.missing.observe(features)
         explanation = model.explain(features) if request.explain else None
         notes = self._notes(request) if self._matchers and len(features) else ()
         if not self.heads:

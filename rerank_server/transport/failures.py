@@ -4,16 +4,13 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from rerank_server.core.errors import FeatureMismatchError, RerankError, UnknownModelError
+from rerank_server.core.errors import DeadlineError, FeatureMismatchError, RerankError, UnknownModelError
+from rerank_server.core.limits import TooLargeError
 from rerank_server.experiments.store import StoreError
-from rerank_server.transport.admission import ExpiredError, OverloadedError
+from rerank_server.transport.admission import OverloadedError
 
 # gRPC sends error text as metadata, and too much of that turns into another error.
 MAX_ERROR_CHARACTERS = 1000
-
-
-class TooLargeError(RerankError):
-    """A message is past its limit."""
 
 
 class AccessError(RerankError):
@@ -31,7 +28,7 @@ _KINDS = {
     UnknownModelError: Failure("unknown_model", StatusCode.NOT_FOUND, 404),
     FeatureMismatchError: Failure("feature_mismatch", StatusCode.FAILED_PRECONDITION, 422),
     OverloadedError: Failure("overloaded", StatusCode.RESOURCE_EXHAUSTED, 429),
-    ExpiredError: Failure("expired", StatusCode.DEADLINE_EXCEEDED, 504),
+    DeadlineError: Failure("expired", StatusCode.DEADLINE_EXCEEDED, 504),
     AccessError: Failure("unauthenticated", StatusCode.UNAUTHENTICATED, 401),
     TooLargeError: Failure("too_large", StatusCode.INVALID_ARGUMENT, 413),
     StoreError: Failure("store_unavailable", StatusCode.UNAVAILABLE, 503),

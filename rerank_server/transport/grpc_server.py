@@ -1,6 +1,5 @@
 """The gRPC server, with health checks and reflection."""
 
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,31 +9,19 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from rerank_server.api.v1 import rerank_pb2, rerank_pb2_grpc
+from rerank_server.api.v1 import rerank_pb2
 from rerank_server.core.errors import RerankError
+from rerank_server.core.limits import MAX_MESSAGE_BYTES
 from rerank_server.core.server_settings import ServerConfig, join_address
-from rerank_server.core.wire import MAX_MESSAGE_BYTES, decode_request, encode_ranking
 from rerank_server.reranker import Reranker
 from rerank_server.transport.access import NO_TOKEN, bind, check_exposure, has_token
 from rerank_server.transport.admission import BUSY, OverloadedError
-from rerank_server.transport.failures import AccessError, Failure
-from rerank_server.transport.grpc_events import add_event_service
+from rerank_server.transport.failures import AccessError
+from rerank_server.transport.grpc_services import Reload, add_services
 from rerank_server.transport.service import DRAIN_SECONDS, Service
 
 SERVICE = rerank_pb2.DESCRIPTOR.services_by_name["RerankService"].full_name
 _HEALTH = f"/{health.SERVICE_NAME}/"
-
-
-class _Servicer(rerank_pb2_grpc.RerankServiceServicer):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    def Rerank(self, request: rerank_pb2.RerankRequest, context: grpc.ServicerContext) -> Any:
-        deadline = time.monotonic() + context.time_remaining()
-        reply = self._service.answer("grpc", lambda: decode_request(request, deadline), encode_ranking)
-        if isinstance(reply, Failure):
-            context.abort(reply.grpc_status, reply.message)
-        return reply
 
 
 class _Door(grpc.ServerInterceptor):
@@ -80,9 +67,7 @@ class _Health(health.HealthServicer):
 
 
 @contextmanager
-def grpc_listening(
-    service: Service, add_more: Callable[[grpc.Server], object] = lambda server: None
-) -> Iterator[str]:
+def grpc_listening(service: Service, reload: Reload | None = None) -> Iterator[str]:
     """Serve, and yield the address as host:port. Leaving drains the calls."""
     settings = service.settings
     options = {
@@ -96,12 +81,10 @@ def grpc_listening(
         server = grpc.server(
             service.pool, interceptors=[_Door(service, refusals)], options=[*options.items()]
         )
-        rerank_pb2_grpc.add_RerankServiceServicer_to_server(_Servicer(service), server)
         health_pb2_grpc.add_HealthServicer_to_server(checks := _Health(health_pool), server)
         checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        names = [SERVICE, *add_event_service(service, server), health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [*add_services(server, service, reload), health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)
-        add_more(server)
         address = join_address(settings.host, _open_port(server, settings))
         server.start()
         try:

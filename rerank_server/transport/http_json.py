@@ -10,11 +10,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from rerank_server.core.errors import RerankError
+from rerank_server.core.limits import MAX_BODY_BYTES, TooLargeError
 from rerank_server.transport.admission import BUSY, OverloadedError
-from rerank_server.transport.failures import Failure, TooLargeError
+from rerank_server.transport.failures import Failure
+from rerank_server.transport.screening import screen_json
 from rerank_server.transport.service import Service
 
-MAX_BODY_BYTES, MAX_VALUES, UPLOAD_SECONDS = 16 * 2**20, 1_000_000, 30
+UPLOAD_SECONDS = 30
 T = TypeVar("T")
 
 
@@ -23,15 +25,18 @@ def json_route(service: Service, path: str, handle: Callable[[bytes], Any]) -> R
 
     async def endpoint(request: Request) -> Response:
         try:
-            body = await _read(request)
-            if service.pool.is_full:
-                raise OverloadedError(BUSY)
-            reply = await asyncio.wrap_future(service.pool.submit(handle, body))
+            reply = await _on_pool(service, handle, await _read(request))
         except Exception as error:
             reply = service.fail("http", error)
         return json_response(reply)
 
     return Route(path, endpoint, methods=["POST"])
+
+
+async def _on_pool(service: Service, handle: Callable[[bytes], Any], body: bytes) -> Any:
+    if service.pool.is_full:
+        raise OverloadedError(BUSY)
+    return await asyncio.wrap_future(service.pool.submit(handle, body))
 
 
 def json_response(reply: Any) -> Response:
@@ -42,13 +47,9 @@ def json_response(reply: Any) -> Response:
 
 
 def parse_json(body: bytes, schema: type[T]) -> T:
-    # A value takes two bytes here and up to a hundred once parsed, so they are counted first.
-    if len(body) > MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > MAX_VALUES:
-        raise TooLargeError(f"The body holds over {MAX_VALUES:,} values. Send only the fields that are read.")
+    screen_json(body)
     try:
         return msgspec.json.decode(body, type=schema)
-    except RecursionError:
-        raise RerankError("The body is nested too deeply.") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise RerankError(f"Cannot read the body: {error}.") from None
 

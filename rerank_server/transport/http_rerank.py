@@ -12,8 +12,8 @@ from starlette.routing import Route
 
 from rerank_server.core.documents import build_request
 from rerank_server.core.errors import RerankError
+from rerank_server.core.limits import MAX_CANDIDATES, MAX_FEATURES
 from rerank_server.core.request import Ranking, RankRequest
-from rerank_server.core.wire import MAX_CANDIDATES
 from rerank_server.transport.http_json import json_route, parse_json
 from rerank_server.transport.service import Service
 
@@ -29,7 +29,7 @@ class _Body(msgspec.Struct):
     top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
     model: str | None = None
     return_documents: bool | None = None
-    rank_fields: list[str] | None = None
+    rank_fields: Annotated[list[str], msgspec.Meta(max_length=100)] | None = None
     user_id: str | int | None = None
     query_id: str | None = None
     context: dict[str, str | float | int | bool | None] | None = None
@@ -39,7 +39,10 @@ class _Body(msgspec.Struct):
     weights: dict[str, float] | None = None
     offset: Annotated[int, msgspec.Meta(ge=0, le=MAX_CANDIDATES)] | None = None
     explain: bool | None = None
-    features: dict[str, list[str | float | int | bool | None]] | None = None
+    features: (
+        Annotated[dict[str, list[str | float | int | bool | None]], msgspec.Meta(max_length=MAX_FEATURES)]
+        | None
+    ) = None
 
 
 def rerank_routes(service: Service) -> list[Route]:

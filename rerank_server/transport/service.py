@@ -7,10 +7,12 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from rerank_server.core.cpus import usable_cpus
+from rerank_server.core.errors import DeadlineError
 from rerank_server.core.request import Ranking, RankRequest
 from rerank_server.core.server_settings import ServerConfig
 from rerank_server.reranker import Reranker
-from rerank_server.transport.admission import BoundedPool, ExpiredError, SlowLane
+from rerank_server.transport import screening
+from rerank_server.transport.admission import BoundedPool, SlowLane
 from rerank_server.transport.failures import Failure, failure_of
 from rerank_server.transport.telemetry import Counts, Telemetry
 
@@ -29,11 +31,14 @@ class Service:
     def __init__(self, reranker: Reranker, settings: ServerConfig) -> None:
         self.settings, self._current = settings, _Generation(reranker, [])
         self._slow = SlowLane(min(settings.threads, usable_cpus()))
-        self._telemetry = Telemetry()
-        # Threads start only when needed, so the slow lane's cost nothing until it is used.
-        has_slow = any(scorer.is_slow for scorer in reranker.models.values())
-        n_threads = settings.threads + self._slow.size
-        self.pool = BoundedPool(n_threads, settings.threads + settings.queue + has_slow * self._slow.size)
+        self.telemetry = Telemetry()
+        screening.warm_up()
+        # Slow requests hold a thread while they wait, so there are threads for all of them and the others.
+        self.pool = BoundedPool(settings.threads + self._slow.size, lambda: self._capacity)
+
+    @property
+    def _capacity(self) -> int:
+        return self.settings.threads + self.settings.queue + self._slow.n_inside
 
     @property
     def versions(self) -> dict[str, str]:
@@ -47,9 +52,10 @@ class Service:
         reranker, users = self._enter()
         try:
             request = decode()
+            screening.screen_request(request)
             decoded, query_id = time.monotonic(), request.query_id
             if decoded >= request.deadline:
-                raise ExpiredError("The deadline passed before the request's turn came.")
+                raise DeadlineError("The deadline passed before the request's turn came.")
             if reranker.is_slow(request):
                 with self._slow.turn(request.deadline):
                     ranking = reranker.rank(request)
@@ -61,12 +67,12 @@ class Service:
         finally:
             users.pop()
         moments = (started, decoded, ranked, time.monotonic())
-        self._telemetry.answered((transport, ranking.arm, ranking.model), moments)
+        self.telemetry.answered((transport, ranking.arm, ranking.model), moments)
         return reply
 
     def fail(self, transport: str, error: Exception, query_id: str = "") -> Failure:
         """Count and log an error, and return what to tell the caller."""
-        self._telemetry.failed(transport, failure := failure_of(error), error, query_id)
+        self.telemetry.failed(transport, failure := failure_of(error), error, query_id)
         return failure
 
     @contextmanager
@@ -97,4 +103,13 @@ class Service:
         threading.Thread(target=retire, name="retire").start()
 
     def counts(self) -> Counts:
-        return self._telemetry.counts(self.versions, {})
+        watches = {
+            name: getattr(each, "missing", None) for name, each in self._current.reranker.models.items()
+        }
+        missing: dict[tuple[str, ...], int] = {
+            (name, feature): count
+            for name, watch in watches.items()
+            if watch
+            for feature, count in [*watch.counts.items()]
+        }
+        return self.telemetry.counts(self.versions, missing)

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from rerank_server.transport.failures import INTERNAL, Failure
 
 STAGES = ("decode", "rank", "encode")
 BOUNDS = np.array([digit * 10.0**power for power in range(-5, 1) for digit in (1, 2.5, 5)]).round(6)
-_BATCH, _SECONDS_BETWEEN_LINES = 256, 1.0
+_BATCH, _SECONDS_BETWEEN_LINES, _MOST_REASONS = 64, 1.0, 32
 _log = logging.getLogger(__name__)
 
 
@@ -22,6 +22,7 @@ class Counts(NamedTuple):
 
     answered: dict[tuple[str, ...], int]
     failed: dict[tuple[str, ...], int]
+    fallbacks: dict[tuple[str, ...], int]
     buckets: np.ndarray
     seconds: np.ndarray
     versions: dict[tuple[str, ...], int]
@@ -35,6 +36,7 @@ class Telemetry:
         self._recent: deque[tuple[tuple[str, ...], tuple[float, ...]]] = deque()
         self._answered: Counter[tuple[str, ...]] = Counter()
         self._failed: Counter[tuple[str, ...]] = Counter()
+        self._fallbacks: Counter[tuple[str, ...]] = Counter()
         self._buckets, self._seconds = np.zeros((len(STAGES), len(BOUNDS) + 1), int), np.zeros(len(STAGES))
         self._logged_at: dict[str, float] = {}
         self._lock = threading.Lock()
@@ -60,11 +62,19 @@ class Telemetry:
         else:
             _log.warning("%s", failure.message, extra=facts)
 
+    def fell_back(self, reasons: Iterable[str]) -> None:
+        """Count the searches for which a node kept the engine's order."""
+        with self._lock:
+            for reason in reasons:
+                has_room = (reason,) in self._fallbacks or len(self._fallbacks) < _MOST_REASONS
+                self._fallbacks[(reason if has_room else "other",)] += 1
+
     def counts(self, versions: Mapping[str, str], unusually_missing: dict[tuple[str, ...], int]) -> Counts:
         self._add_up()
         with self._lock:
             return Counts(
-                dict(self._answered), dict(self._failed), self._buckets.copy(), self._seconds.copy(),
+                dict(self._answered), dict(self._failed), dict(self._fallbacks),
+                self._buckets.copy(), self._seconds.copy(),
                 dict.fromkeys(versions.items(), 1), unusually_missing,
             )  # fmt: skip
 
@@ -91,6 +101,7 @@ class Exposition:
         for part, kind, name, labels, meaning in (
             ("answered", CounterMetricFamily, "requests", ("transport", "arm", "model"), "Lists reranked"),
             ("failed", CounterMetricFamily, "failures", ("transport", "reason"), "Requests not answered"),
+            ("fallbacks", CounterMetricFamily, "fallbacks", ("reason",), "Fallbacks that nodes reported"),
             ("versions", GaugeMetricFamily, "model_info", ("model", "version"), "Models being served"),
             (
                 "unusually_missing", CounterMetricFamily, "unusually_missing_values", ("model", "feature"),

@@ -39,7 +39,7 @@ class Worker:
 
                 url = stack.enter_context(http_listening(service, self._all_counts))
             gc.freeze()  # or a full collection would walk every imported module in the middle of a request
-            yield Listening(stack.enter_context(grpc_listening(service)), url, service.versions)
+            yield Listening(stack.enter_context(grpc_listening(service, self.reload)), url, service.versions)
 
     def reload(self) -> dict[str, str]:
         """Have all workers load the files again, or none of them. Return the models' versions."""

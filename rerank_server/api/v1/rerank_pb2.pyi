@@ -7,6 +7,23 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ReloadRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ReloadResponse(_message.Message):
+    __slots__ = ("model_versions",)
+    class ModelVersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODEL_VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    model_versions: _containers.ScalarMap[str, str]
+    def __init__(self, model_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
 class RerankRequest(_message.Message):
     __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "arm", "weights", "offset", "size", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "explain")
     class ContextEntry(_message.Message):

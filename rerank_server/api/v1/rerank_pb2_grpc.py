@@ -50,6 +50,8 @@ class RerankServiceServicer:
         INVALID_ARGUMENT: the request is malformed, or past a limit.
         NOT_FOUND: no model has the requested name.
         FAILED_PRECONDITION: the model needs a column or field that the request lacks or defines otherwise.
+        RESOURCE_EXHAUSTED: the server's queue is full, or the message is too large.
+        UNAUTHENTICATED: the server has a token, which every call must carry as "authorization: Bearer TOKEN".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -211,6 +213,81 @@ class EventService:
             '/rerank_server.api.v1.EventService/SendFallbacks',
             rerank__server_dot_api_dot_v1_dot_rerank__pb2.SendFallbacksRequest.SerializeToString,
             rerank__server_dot_api_dot_v1_dot_rerank__pb2.Receipt.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class AdminServiceStub:
+    """Missing associated documentation comment in .proto file."""
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Reload = channel.unary_unary(
+                '/rerank_server.api.v1.AdminService/Reload',
+                request_serializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.ReloadResponse.FromString,
+                _registered_method=True)
+
+
+class AdminServiceServicer:
+    """Missing associated documentation comment in .proto file."""
+
+    def Reload(self, request, context):
+        """Has every worker load the config and the models again. The reply comes once all serve the new ones.
+
+        INVALID_ARGUMENT: the files cannot be served, so the old ones still are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.ReloadRequest.FromString,
+                    response_serializer=rerank__server_dot_api_dot_v1_dot_rerank__pb2.ReloadResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'rerank_server.api.v1.AdminService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('rerank_server.api.v1.AdminService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdminService:
+    """Missing associated documentation comment in .proto file."""
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rerank_server.api.v1.AdminService/Reload',
+            rerank__server_dot_api_dot_v1_dot_rerank__pb2.ReloadRequest.SerializeToString,
+            rerank__server_dot_api_dot_v1_dot_rerank__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -17,6 +17,7 @@ from rerank_server.core.features.definitions import (
     RelativeFeature,
     TextFeature,
 )
+from rerank_server.core.limits import MAX_NAME_CHARACTERS, check_limit
 from rerank_server.core.request import READY_MADE, FieldKind, RankRequest
 from rerank_server.core.validation import validated
 
@@ -196,6 +197,7 @@ class FeatureSet:
         return matches.scores
 
     def _bind_columns(self, columns: tuple[str, ...]) -> _Binding:
+        check_limit(max(map(len, columns), default=0), MAX_NAME_CHARACTERS, "characters in a column's name")
         position_of = {column: position for position, column in enumerate(columns)}
         if len(position_of) < len(columns):
             raise RerankError("The request names a column twice.")

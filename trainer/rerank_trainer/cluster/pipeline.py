@@ -9,6 +9,7 @@ from urllib.parse import quote
 from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
 from rerank_server.core.features.feature_set import FeatureSet
+from rerank_server.core.server_settings import join_address
 from rerank_trainer.cluster.checks import check_cluster
 from rerank_trainer.cluster.connection import Cluster
 
@@ -37,16 +38,24 @@ def logging_pipeline(
 
 
 def deployment(config: Config, address: str) -> dict[str, Any]:
-    """Return the body to PUT at each path."""
+    """Return the body to PUT at each path. `address` may hold several, with commas between them."""
     # Each pipeline has its own address setting, so that deploying one never redirects another.
     server = re.sub(r"[^A-Za-z0-9-]", lambda match: f"_{ord(match[0]):x}", config.pipeline_name)
     options = {"server": server, "timeout_ms": config.pipeline.timeout_ms}
+    settings: dict[str, Any] = {f"grpc_rerank.servers.{server}.address": address}
+    if (workers := config.server.workers) > 1:
+        # The kernel deals connections to workers at random, so it takes several each to reach them all.
+        settings[f"grpc_rerank.servers.{server}.connections"] = min(8 * workers, 64)
     return {
-        "/_cluster/settings": {"persistent": {f"grpc_rerank.servers.{server}.address": address}},
-        f"/_search/pipeline/{quote(config.pipeline_name)}": _pipeline(
+        "/_cluster/settings": {"persistent": settings},
+        pipeline_path(config): _pipeline(
             config.feature_set, [read for _, read in config.fields_to_read], config.pipeline.window, options
         ),
     }
+
+
+def pipeline_path(config: Config) -> str:
+    return f"/_search/pipeline/{quote(config.pipeline_name)}"
 
 
 def server_address(config: Config) -> str:
@@ -55,13 +64,12 @@ def server_address(config: Config) -> str:
         raise RerankError(
             f"{config.path}: set pipeline.server_address to the host:port at which nodes reach the server."
         )
-    return config.pipeline.server_address or (f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    return ",".join(config.pipeline.server_address or [join_address(host, port)])
 
 
-def deploy(cluster: Cluster, config: Config, address: str) -> None:
-    """Point the nodes at the server, and create or replace the pipeline. Nothing changes if a check fails."""
-    models = config.load_models()
-    if models:
+def check_deployable(cluster: Cluster, config: Config) -> dict[str, str]:
+    """Return the versions of the learned models, once they and the config are found to fit the cluster."""
+    if models := config.load_models():
         config.require("features")
     version = check_cluster(cluster, config)
     for name, model in models.items():
@@ -71,6 +79,12 @@ def deploy(cluster: Cluster, config: Config, address: str) -> None:
                 f"{config.path}, models.{name}: it was trained on OpenSearch {trained_on}, whose scores "
                 f"differ from {version}'s. Train it on this cluster."
             )
+    return {name: model.version for name, model in models.items()}
+
+
+def deploy(cluster: Cluster, config: Config, address: str) -> None:
+    """Point the nodes at a server that already has the config. Nothing changes if a check fails."""
+    check_deployable(cluster, config)
     for path, body in deployment(config, address).items():
         cluster.call("PUT", path, body)
 
