@@ -64,6 +64,7 @@ def _request(service: Service, body: _Body, arrived: float) -> RankRequest:
         documents = [each | {TEXT_FIELD: [each.get(name) for name in body.rank_fields]} for each in documents]
     # Clients must name a model, and many have one of Cohere's written in.
     is_coheres = (model := body.model or "").startswith("rerank-") and model not in service.versions
+    model = model.rpartition("/")[2]  # a hub's OWNER/NAME is served as NAME
     options = {name: value for name in _OPTIONS if (value := getattr(body, name)) is not None}
     size = max(min(body.top_n or MAX_CANDIDATES, MAX_CANDIDATES) - (body.offset or 0), 1)
     request = build_request(body.query, documents, model="" if is_coheres else model, size=size, **options)
@@ -72,7 +73,8 @@ def _request(service: Service, body: _Body, arrived: float) -> RankRequest:
 
 def _reply(body: _Body, ranking: Ranking) -> dict[str, Any]:
     page = slice(body.offset, body.top_n)
-    order, scores = ranking.order[page].tolist(), ranking.scores[page].astype(np.float64)
+    # No more digits than float32 has: OpenSearch's connectors cast to Double, which a long decimal can fail.
+    order, scores = ranking.order[page].tolist(), ranking.scores[page].astype(str).astype(np.float64)
     results: list[dict[str, Any]] = [
         {"index": index, "relevance_score": score}
         for index, score in zip(order, scores.tolist(), strict=True)
