@@ -35,6 +35,11 @@ bench: $(VENV)/.bench .venv-lleaves/.ready
 	$(BIN)/python -m benchmarks.letor_loading
 	$(BIN)/python -m benchmarks.click_loading
 	$(BIN)/python -m benchmarks.evaluation
+	$(BIN)/python -m benchmarks.experiment_speed request
+	$(BIN)/python -m benchmarks.experiment_speed report
+	$(BIN)/python -m benchmarks.experiment_regret
+	$(BIN)/python -m benchmarks.experiment_errors
+	$(BIN)/python -m benchmarks.experiment_live
 ifdef DATA
 	$(BIN)/python -m benchmarks.quality --data $(DATA)
 	$(BIN)/python -m benchmarks.feature_logging --data $(DATA)
