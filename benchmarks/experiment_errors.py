@@ -14,7 +14,7 @@ from rerank_server.experiments.interleaving import team_draft
 from rerank_trainer.experiments.off_policy import LoggedChoices, as_mixture
 from rerank_trainer.experiments.statistics import ALPHA, always_valid, ratio_by_user
 
-N_DAYS, N_USERS = 30, 6000
+N_DAYS, N_USERS, MOST_SEARCHES = 30, 6000, 400_000
 Z_95 = 1.96
 
 
@@ -61,7 +61,7 @@ def searches_needed(seed: int, weights: list[dict[str, float]], n_runs: int = 10
     sides = np.array(
         [[[{"a": 1, "b": -1, "-": 0}[team] for team in teams[:10]] for _, teams in row] for row in drafts]
     )
-    looks, found = np.geomspace(100, 400_000, 50).astype(int), []
+    looks, found = np.geomspace(100, MOST_SEARCHES, 50).astype(int), []
     for interleaved in (False, True):
         ends, n_wrong = [], 0
         for _ in range(n_runs):
@@ -174,12 +174,13 @@ def main() -> None:
         (apart, wrong_apart), (mixed, wrong_mixed) = searches_needed(
             arguments.seed, [{"relevance": 1.0}, other], n_tests // 10
         )
+        over, apart = "over " if apart > MOST_SEARCHES else "", min(apart, MOST_SEARCHES)
         rows.append(
             (
                 other,
-                f"{apart:,.0f}",
+                f"{over}{apart:,.0f}",
                 f"{mixed:,.0f}",
-                f"{apart / mixed:.1f}",
+                f"{over}{apart / mixed:.1f}",
                 f"{wrong_apart:.0%}, {wrong_mixed:.0%}",
             )
         )

@@ -109,11 +109,11 @@ def search(users: Audience, visit: Visit) -> dict:
     }
 
 
-def play(cluster: Cluster, url: str, users: Audience, n_searches: int) -> list[bool]:
-    """Return, for each of the bandit's searches, whether it got the best weights for its user."""
+def play(cluster: Cluster, url: str, users: Audience, n_searches: int) -> list[float]:
+    """Return, for each of the bandit's searches, its expected reward as a share of the best choice's."""
     choices = list(world.CHOICES.values())
-    best = {
-        taste: choices[world.expected_reward(each).mean(0).argmax()]
+    values = {
+        taste: world.expected_reward(each).mean(0)
         for taste, each in world.click_chances(users, choices).items()
     }
     picks = []
@@ -125,7 +125,9 @@ def play(cluster: Cluster, url: str, users: Audience, n_searches: int) -> list[b
             order = np.array([ids.index(hit["_id"]) for hit in reply["hits"]["hits"]])
             events += users.events(visit, order, outcome["query_id"])
             if outcome.get("arm") == "learned":
-                picks.append(outcome["weights"] == best[visit.taste])
+                picks.append(
+                    values[visit.taste][choices.index(outcome["weights"])] / values[visit.taste].max()
+                )
         # A new connection each time, so that either worker may take the events.
         stored = urllib3.request("POST", f"{url}/v1/events", json=events, headers={"connection": "close"})
         assert stored.json() == {"n_stored": len(events)}
@@ -169,7 +171,11 @@ def main() -> None:
         },
     }
     print_table(
-        ("The bandit", "Best weights"), ((name, f"{np.mean(picks):.1%}") for name, picks in stretches.items())
+        ("The bandit", "Best weights", "Of the best reward"),
+        (
+            (name, f"{np.equal(picks, 1).mean():.1%}", f"{np.mean(picks):.1%}")
+            for name, picks in stretches.items()
+        ),
     )
     print(f"The run took {time.monotonic() - started:.0f} s.")
 
