@@ -68,7 +68,9 @@ def evaluate(
     check_report_path(report, *map(Path, model or ()))
     models = _load_models(model or (), source, live)
     learned = {name: each for name, each in models.items() if isinstance(each, Model)}
-    dataset, account = source.load(type_column=by, with_features=bool(learned))
+    # A text feature is dear to compute, and a live search computes it anyway.
+    needs_rows = any(not (live and each.features.matchers) for each in learned.values())
+    dataset, account = source.load(type_column=by, with_features=needs_rows)
     # The scale is that of all the labels, so it does not depend on which queries are held out.
     scale = (
         choose_gain(dataset.labels, rule)

@@ -4,13 +4,15 @@ import json
 import socket
 import subprocess
 import sys
+from urllib.request import Request, urlopen
 
 import cohere
 import pytest
 import transformers
 
 from rerank_server import Reranker, RerankError
-from tests.commands import refusal, rerank, running
+from tests.commands import refusal, running
+from tests.evaluation.in_process import run_json
 from tests.text import tiny
 from tests.text.samples import CROSS_ENCODER, DOCUMENTS, QUERY, STORED, TEXTS, scores_of
 
@@ -34,6 +36,7 @@ def test_coheres_client_works_unchanged_against_a_hub_name(exported, own_cache):
         asked = {"model": "rerank-v3.5", "query": QUERY, "top_n": 3}
         replies = [
             new.rerank(documents=TEXTS, **asked),
+            new.rerank(documents=TEXTS, **asked | {"model": CROSS_ENCODER}),
             old.rerank(documents=[{"body": text} for text in TEXTS], rank_fields=["body"], **asked),
             old.rerank(documents=TEXTS, return_documents=True, **asked),
         ]
@@ -42,7 +45,21 @@ def test_coheres_client_works_unchanged_against_a_hub_name(exported, own_cache):
     for reply in replies:
         assert [result.index for result in reply.results] == best and best[0] == 1
         assert [result.relevance_score for result in reply.results] == pytest.approx(expected[best])
-    assert replies[2].results[0].document.text == TEXTS[1]
+    assert replies[-1].results[0].document.text == TEXTS[1]
+
+
+def test_the_stock_rerank_processors_request_gets_every_document_back_with_a_short_decimal():
+    """It sends "" for an absent field, and casts each score to a Double."""
+    body = {"query": QUERY, "documents": [*TEXTS, ""], "top_n": 7}
+    with running("serve", "--model", STORED / "text-model-1", *PORTS) as server:
+        asked = Request(
+            f"{server['http']}/v1/rerank", json.dumps(body).encode(), {"content-type": "application/json"}
+        )
+        with urlopen(asked) as reply:
+            results = json.load(reply, parse_float=str)["results"]
+    assert sorted(each["index"] for each in results) == list(range(7))
+    assert results[-1] == {"index": 6, "relevance_score": "-1.0"}
+    assert all(len(each["relevance_score"].lstrip("-0.")) <= 10 for each in results)
 
 
 def loaded_by(model):
@@ -63,7 +80,7 @@ def test_a_folder_is_exported_once_and_torch_never_enters_the_server(tmp_path, o
 
 def test_an_export_keeps_its_fields_and_settings(tmp_path):
     tiny.cross_encoder(tmp_path / "in")
-    rerank(
+    run_json(
         "text", "export", tmp_path / "in", "--out", tmp_path / "out", "--fields", "title", "--max-tokens", 8
     )
     scores = scores_of(
