@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 
 _OWN_IMPORT = re.compile(r"^from (rerank_[\w.]+) import", re.MULTILINE)
 
@@ -31,6 +32,14 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Any:
 lean_kernel = partial(kernel, _nrt=False)
 # Called by other kernels only. Without a Python wrapper it compiles in a fraction of the time.
 inner_kernel = partial(lean_kernel, no_cpython_wrapper=True, forceinline=False)
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """A kernel compiles again for an array that cannot be written, and those from the wire cannot."""
+    if array.flags.writeable:
+        array = array.view()
+        array.flags.writeable = False
+    return array
 
 
 @cache

@@ -19,7 +19,8 @@ class FieldValues(NamedTuple):
     values: np.ndarray | list[str]
 
 
-@dataclass(frozen=True, kw_only=True)
+# Neither of the two big classes is frozen, which would make each take four times as long to build.
+@dataclass(slots=True, kw_only=True)
 class RankRequest:
     """One search's candidates, column by column. The proto describes each part."""
 
@@ -54,7 +55,7 @@ class Explanation:
     base: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)
 class Ranking:
     """`order` holds positions in the request, best first, and `scores` runs parallel to it.
 

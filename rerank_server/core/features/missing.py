@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rerank_server.core.jit import kernel
+from rerank_server.core.jit import kernel, read_only
 
 PERIOD_ROWS = 10_000
 _log = logging.getLogger(__name__)
@@ -25,9 +25,7 @@ class MissingWatch:
         self.counts: Counter[str] = Counter()
 
     def observe(self, features: np.ndarray) -> None:
-        seen = np.ascontiguousarray(features, np.float32).view()
-        seen.flags.writeable = False  # one compiled kernel then serves every request
-        if _add_missing(seen, self._period) >= PERIOD_ROWS:
+        if _add_missing(read_only(np.ascontiguousarray(features, np.float32)), self._period) >= PERIOD_ROWS:
             period, self._period = self._period, np.zeros_like(self._period)
             shares, trained = period[:-1] / max(period[-1], 1), self._trained
             # Ten times as often missing, or a tenth as often present.

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.jit import kernel
+from rerank_server.core.jit import kernel, read_only
 from rerank_server.core.simd import full, load, maximum, minimum, store, where
 
 LANES = 16
@@ -60,10 +60,10 @@ class Encoding:
 
     def __call__(self, features: np.ndarray) -> np.ndarray:
         """Return float32[n_rows, n_inputs] for `features[n_rows, n_features]`."""
-        if features.dtype != np.float32 or not features.flags.carray:
+        if features.dtype != np.float32 or not ((flags := features.flags).c_contiguous and flags.aligned):
             with np.errstate(over="ignore"):
                 features = np.array(features, np.float32, order="C")
-        return _encode(features, self.knots, self.scales, self.flags, bool(self.takes_logs))
+        return _encode(read_only(features), self.knots, self.scales, self.flags, bool(self.takes_logs))
 
 
 def pad(n_features: int) -> int:

@@ -5,6 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from rerank_server.core.errors import RerankError
+from rerank_server.core.jit import read_only
 from rerank_server.core.trees.forest import Forest
 from rerank_server.core.trees.lanes import score_in_lanes
 from rerank_server.core.trees.layout import MAX_LEAVES, lay_out
@@ -50,8 +51,9 @@ class ForestScorer:
                 f"The model needs a row of {self.forest.n_features} features per candidate, "
                 f"but the input has shape {features.shape}."
             )
-        # `carray` also means writable: a read-only array would compile the kernels again.
-        if features.dtype in self._tables and features.flags.carray:
-            return features
-        with np.errstate(over="ignore"):
-            return np.array(features, np.float32 if self.forest.rounds_to_float32 else np.float64, order="C")
+        if not (features.dtype in self._tables and (flags := features.flags).c_contiguous and flags.aligned):
+            with np.errstate(over="ignore"):
+                features = np.array(
+                    features, np.float32 if self.forest.rounds_to_float32 else np.float64, order="C"
+                )
+        return read_only(features)

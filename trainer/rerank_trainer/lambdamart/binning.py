@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.jit import lean_kernel
+from rerank_server.core.jit import lean_kernel, read_only
 from rerank_server.core.trees.ranks import MAX_THRESHOLDS, find_category, rank_of, search_tables
 
 LANES = 16
@@ -75,8 +75,7 @@ def bin_features(
         categories = np.where(is_categorical[:, None], meanings, 0).astype(np.int32).ravel()
         first_row, jobs = 0, []
         for part in parts:
-            for piece in np.array_split(part.view(), n_threads):
-                piece.flags.writeable = False  # one compiled kernel then serves writable and mapped arrays
+            for piece in np.array_split(read_only(part), n_threads):
                 jobs.append(pool.submit(_fill, piece, first_row, blocks, tables, categories, bins))
                 first_row += len(piece)
         for job in jobs:
