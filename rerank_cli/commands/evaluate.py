@@ -159,12 +159,16 @@ def _load_models(names: Sequence[str], source: DataOptions, live: bool) -> "dict
 
 def _score_texts(source: DataOptions, dataset: "RankingDataset", name: str, scorer: "Scorer") -> "np.ndarray":
     """A text model or a cascade reads the documents themselves, which only the cluster has."""
-    from rerank_server.scoring.sources import fields_read_by
+    from rerank_server.scoring.text import TextScorer
     from rerank_trainer.cluster.connection import Cluster
     from rerank_trainer.evaluation.live import score_in_process
 
     config = source.load_config()
-    fields = [*(read for _, read in config.fields_to_read), *fields_read_by(Path(name))]
+    fields = (
+        scorer.matcher.fields
+        if isinstance(scorer, TextScorer)
+        else [read for _, read in config.fields_to_read]
+    )
     with progress_bar(f"Scoring with {name}", dataset.n_queries) as advance:
         return score_in_process(Cluster(config), config, dataset, scorer, fields, advance)
 

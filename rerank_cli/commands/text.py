@@ -211,7 +211,7 @@ def distil(
     settings, folder = _configured(config, teacher)
     expert = plain_matcher(settings, folder)
     known = expert.encoder.manifest
-    text = (options.text() if not settings.paths else None) or settings.text_or(known.text)
+    text = settings.text_or(known.text or options.text())
     if student == TREES:
         check_for_trees(out)
     else:
@@ -267,15 +267,18 @@ def _is_a_feature(config: "Config", out: Path) -> bool:
 
 def _configured(config: "Config", name: str) -> "tuple[TextSettings, Path]":
     """Return a text model's settings, and the folder from which their paths count."""
+    from rerank_server.core.text.locating import names_text_model
+    from rerank_server.core.text.settings import TextSettings
     from rerank_server.scoring.sources import text_settings
 
-    base = config.path.parent if name in config.models else Path()
-    if (settings := text_settings(config.models.get(name, Path(name)), base)) is None:
-        raise RerankError(
-            f'"{name}" is no text model: give a folder, a hub name or a name in {config.path}. '
-            f"{suggest(name, set(config.models) - {name})}"
-        )
-    return settings, base
+    if name in config.models and (settings := text_settings(config.models[name], config.path.parent)):
+        return settings, config.path.parent
+    if names_text_model(name, Path()):
+        return TextSettings(text_model=name), Path()
+    raise RerankError(
+        f'"{name}" is no text model: give a folder, a hub name or a name in {config.path}. '
+        f"{suggest(name, set(config.models) - {name})}"
+    )
 
 
 def _divided(

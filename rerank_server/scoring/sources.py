@@ -22,6 +22,9 @@ from rerank_server.scoring.first_stage import FIRST_STAGE, FirstStageScorer
 from rerank_server.scoring.learned import LearnedScorer
 from rerank_server.scoring.scorer import Scorer
 
+# A config's bare `out/ltr` is a model still to be trained. Only these owners are taken to mean the hub.
+_PUBLISHERS = ("sentence-transformers", "cross-encoder", "intfloat", "BAAI")
+
 
 def _kind_of(value: Any) -> str | None:
     if isinstance(value, str | Path):
@@ -55,20 +58,21 @@ class Surroundings:
 
 def as_scorer(model: AnyModel) -> Scorer:
     if isinstance(model, str | os.PathLike):
-        if settings := text_settings(Path(model), Path()):
-            return _text_scorer(settings, Path())
+        if names_text_model(model, Path()):
+            return _text_scorer(TextSettings(text_model=Path(model).as_posix()), Path())
         model = load_model(model)
     return LearnedScorer(model) if isinstance(model, Model) else model
 
 
 def text_settings(source: ModelSource, base: Path) -> TextSettings | None:
-    """Return None unless the source is a text model. Relative paths count from `base`."""
+    """Return None unless a config's entry is a text model. Relative paths count from `base`."""
     if isinstance(source, Path) and names_text_model(source, base):
-        return TextSettings(text_model=source.as_posix())
+        is_meant = (base / source.expanduser()).exists() or source.parts[0] in _PUBLISHERS
+        return TextSettings(text_model=source.as_posix()) if is_meant else None
     return source if isinstance(source, TextSettings) else None
 
 
-def fields_read_by(source: ModelSource, base: Path = Path()) -> list[tuple[str, FieldKind]]:
+def fields_read_by(source: ModelSource, base: Path) -> list[tuple[str, FieldKind]]:
     """Return the document fields that a model needs beyond those of the config's features."""
     if not (settings := text_settings(source, base)):
         return []

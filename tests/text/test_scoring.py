@@ -22,6 +22,7 @@ from rerank_server.core.model_store import save_model
 from rerank_server.core.text.cache import ContentCache
 from rerank_server.core.text.network import Network
 from rerank_server.scoring.ordering import strictly_falling
+from rerank_server.scoring.sources import learned_paths
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.lambdamart.params import Params
 from rerank_trainer.lambdamart.training import train_lambdamart
@@ -258,6 +259,11 @@ def test_trees_read_a_text_feature_in_any_stage_and_notice_another_model(exporte
 def test_a_wrong_setting_is_named(configured, model, message):
     with pytest.raises(RerankError, match=rf"rerank\.yaml, models\.m.*{message}"):
         configured(models={"m": model})
+
+
+def test_a_model_that_is_not_trained_yet_is_never_taken_for_a_hub_name(tmp_path):
+    sources = {"ltr": Path("artifacts/ltr-v1"), "cross": Path(CROSS_ENCODER)}
+    assert learned_paths(sources, tmp_path) == {"ltr": tmp_path / "artifacts/ltr-v1"}
 
 
 def test_the_first_stored_formats_still_open(configured):
