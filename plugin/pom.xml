@@ -66,6 +66,27 @@
 
   <build>
     <plugins>
+      <!-- The few names that differ between major versions are in src/main/opensearch-MAJOR. -->
+      <plugin>
+        <groupId>org.codehaus.mojo</groupId>
+        <artifactId>build-helper-maven-plugin</artifactId>
+        <version>3.6.1</version>
+        <executions>
+          <execution>
+            <goals>
+              <goal>parse-version</goal>
+              <goal>add-source</goal>
+            </goals>
+            <configuration>
+              <propertyPrefix>host</propertyPrefix>
+              <versionString>${opensearch.version}</versionString>
+              <sources>
+                <source>src/main/opensearch-${host.majorVersion}</source>
+              </sources>
+            </configuration>
+          </execution>
+        </executions>
+      </plugin>
       <plugin>
         <groupId>io.github.ascopes</groupId>
         <artifactId>protobuf-maven-plugin</artifactId>
@@ -137,6 +158,9 @@
         <configuration>
           <lineEndings>UNIX</lineEndings>
           <java>
+            <includes>
+              <include>src/**/*.java</include>
+            </includes>
             <palantirJavaFormat>
               <version>2.90.0</version>
             </palantirJavaFormat>

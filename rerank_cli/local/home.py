@@ -2,10 +2,14 @@
 
 import json
 import os
+import shutil
 import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rerank_cli.local.sharing import mirror
+from rerank_cli.local.toolchain import OPENSEARCH_VERSION
 
 WRITABLE_FOLDERS = ("config", "data", "logs", "tmp")
 
@@ -22,7 +26,7 @@ _MODULES = (
     "transport-netty4",
 )
 
-_SETTINGS = {
+SETTINGS = {
     "cluster.name": "rerank-local",
     "node.name": "local",
     "discovery.type": "single-node",
@@ -48,20 +52,35 @@ rootLogger.appenderRef.console.ref = console
 """
 
 
-def lay_out_home(home: Path, distribution: Path, plugin_zip: Path) -> None:
+@dataclass(frozen=True)
+class NodeSpec:
+    """How a node differs from the demo's. `modules`, `plugins` (zips) and `config_files` are additions."""
+
+    version: str = OPENSEARCH_VERSION
+    settings: Mapping[str, object] = field(default_factory=dict)
+    modules: Sequence[str] = ()
+    plugins: Sequence[Path] = ()
+    config_files: Sequence[Path] = ()
+    jvm_options: Sequence[str] = ()
+
+
+def lay_out_home(home: Path, distribution: Path, plugin_zip: Path, spec: NodeSpec) -> None:
     """Fill `home` with the engine, the plugin and the settings. Any user can read them."""
     for folder in ("", "bin", "extensions", "modules", "plugins", *WRITABLE_FOLDERS):
         (home / folder).mkdir()
         (home / folder).chmod(0o755)
-    for folder in ("lib", "agent", *(f"modules/{module}" for module in _MODULES)):
-        mirror(distribution / folder, home / folder, skip={"tools"})
+    for folder in ("lib", "agent", *(f"modules/{module}" for module in (*_MODULES, *spec.modules))):
+        if (distribution / folder).exists():  # 2.19 has no agent
+            mirror(distribution / folder, home / folder, skip={"tools"})
 
-    plugin = home / "plugins" / "grpc-rerank"
-    with zipfile.ZipFile(plugin_zip) as archive:
-        archive.extractall(plugin)
-    (home / "config" / "opensearch.yml").write_text(json.dumps(_SETTINGS))
+    for plugin in (plugin_zip, *spec.plugins):
+        with zipfile.ZipFile(plugin) as archive:
+            archive.extractall(home / "plugins" / plugin.stem)
+    for path in spec.config_files:
+        shutil.copyfile(path, home / "config" / path.name)
+    (home / "config" / "opensearch.yml").write_text(json.dumps({**SETTINGS, **spec.settings}))
     (home / "config" / "log4j2.properties").write_text(_LOGGING)
-    for path in (plugin, *plugin.rglob("*"), *(home / "config").iterdir()):
+    for path in (*(home / "plugins").rglob("*"), *(home / "config").iterdir()):
         path.chmod(0o755 if path.is_dir() else 0o644)
 
 

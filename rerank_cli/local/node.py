@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rerank_cli.local.home import hand_over, lay_out_home
+from rerank_cli.local.home import NodeSpec, hand_over, lay_out_home
 from rerank_cli.local.plugin_build import build_plugin
 from rerank_cli.local.sharing import is_root, mirror, open_to_all
 from rerank_cli.local.toolchain import Jdk, find_jdk, find_opensearch
@@ -31,7 +31,6 @@ _JVM_OPTIONS = (
     "-XX:-UsePerfData",
     "-XX:MaxDirectMemorySize=512m",
     "-XX:ErrorFile=logs/crash.log",
-    "-javaagent:agent/opensearch-agent.jar",
     "--add-opens=java.base/java.nio=ALL-UNNAMED",
     "-Dfile.encoding=UTF-8",
     "-Dio.netty.allocator.numDirectArenas=0",
@@ -39,7 +38,6 @@ _JVM_OPTIONS = (
     "-Dio.netty.noUnsafe=true",
     "-Dio.netty.recycler.maxCapacityPerThread=0",
     "-Djava.awt.headless=true",
-    "-Djava.locale.providers=SPI,CLDR",
     "-Djna.nosys=true",
     "-Dlog4j.shutdownHookEnabled=false",
     "-Dlog4j2.disable.jmx=true",
@@ -47,6 +45,10 @@ _JVM_OPTIONS = (
     "-Dopensearch.distribution.type=tar",
     "-Dorg.apache.lucene.store.MMapDirectory.sharedArenaMaxPermits=1",
 )
+_JVM_OPTIONS_BY_MAJOR = {
+    "2": ("-Djava.security.manager=allow", "-Djava.locale.providers=SPI,COMPAT"),
+    "3": ("-javaagent:agent/opensearch-agent.jar", "-Djava.locale.providers=SPI,CLDR"),
+}
 
 # Reads the JVM's id, and then a line that says it has stopped. End of input before that means we were killed.
 _WATCHDOG = 'if read pid && ! read stopped; then kill -9 "$pid"; sleep 1; fi; rm -rf "$1"'
@@ -56,30 +58,32 @@ _WATCHDOG = 'if read pid && ! read stopped; then kill -9 "$pid"; sleep 1; fi; rm
 class LocalNode:
     url: str
     pid: int
-    log: Path  # gone once the node has stopped
+    log: Path  # gone once the node has stopped, as is the next
+    home: Path
 
 
 @contextmanager
-def local_opensearch() -> Iterator[LocalNode]:
+def local_opensearch(spec: NodeSpec | None = None) -> Iterator[LocalNode]:
     """Run a node on loopback for the length of the block, and then remove it with its data.
 
     OPENSEARCH_JAVA_OPTS adds options for its JVM, such as `-Xmx4g`.
     """
     if os.name != "posix":
         raise RerankError("The local OpenSearch runs on Linux and macOS. On Windows, use WSL.")
-    plugin_zip, distribution, jdk = build_plugin(), find_opensearch(), find_jdk()
+    spec = spec or NodeSpec()
+    plugin_zip, distribution, jdk = build_plugin(spec.version), find_opensearch(spec.version), find_jdk()
     with _scratch_folder() as (scratch, tell_watchdog):
         home, log = scratch / "opensearch", scratch / "opensearch.log"
         try:
-            lay_out_home(home, distribution, plugin_zip)
-            process = _launch(home, _reachable_java(jdk, scratch), log)
+            lay_out_home(home, distribution, plugin_zip, spec)
+            process = _launch(home, _reachable_java(jdk, scratch), log, spec)
         except OSError as error:
             raise RerankError(
                 f"Cannot start OpenSearch in {scratch}: {error}. Set TMPDIR to try another folder."
             ) from error
         try:
             tell_watchdog(str(process.pid))
-            yield LocalNode(url=_wait_until_ready(process, home, log), pid=process.pid, log=log)
+            yield LocalNode(_wait_until_ready(process, home, log), process.pid, log, home)
         finally:
             _stop(process)
             tell_watchdog("stopped")
@@ -135,7 +139,7 @@ def _reachable_java(jdk: Jdk, scratch: Path) -> Path:
     return scratch / "jdk" / jdk.java.relative_to(jdk.tree)
 
 
-def _launch(home: Path, java: Path, log: Path) -> subprocess.Popen[bytes]:
+def _launch(home: Path, java: Path, log: Path, spec: NodeSpec) -> subprocess.Popen[bytes]:
     account: dict[str, Any] = {}
     if is_root():
         uid, gid = _nobody()
@@ -144,6 +148,8 @@ def _launch(home: Path, java: Path, log: Path) -> subprocess.Popen[bytes]:
     command = [
         str(java),
         *_JVM_OPTIONS,
+        *_JVM_OPTIONS_BY_MAJOR[spec.version.partition(".")[0]],
+        *spec.jvm_options,
         f"-Djava.io.tmpdir={home / 'tmp'}",
         f"-Dopensearch.path.home={home}",
         f"-Dopensearch.path.conf={home / 'config'}",

@@ -23,10 +23,10 @@ _TEST_SOURCES = ("plugin/src/test",)
 
 def build_plugin(opensearch_version: str = OPENSEARCH_VERSION) -> Path:
     """Return the plugin's zip for one OpenSearch version. It lies in the cache: copy it, never change it."""
-    if not re.fullmatch(r"3\.\d+\.\d+", opensearch_version):
+    if not re.fullmatch(r"(2\.19|3\.\d+)\.\d+", opensearch_version):
         raise RerankError(
             f'Cannot build for OpenSearch "{opensearch_version}". '
-            f"Give the cluster's exact 3.x version, such as {OPENSEARCH_VERSION}."
+            f"Give the cluster's exact version, of 3.x or 2.19, such as {OPENSEARCH_VERSION}."
         )
     archive = _cached_zip(opensearch_version)
     if not archive.exists():

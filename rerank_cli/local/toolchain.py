@@ -49,9 +49,9 @@ def cache_lock(name: str) -> Iterator[None]:
         ) from error
 
 
-def find_opensearch() -> Path:
+def find_opensearch(version: str = OPENSEARCH_VERSION) -> Path:
     """Return the home folder of the OpenSearch distribution, which must be left unchanged."""
-    return _installed("opensearch", OPENSEARCH_VERSION) / "libexec" / "opensearch"
+    return _installed("opensearch", version) / "libexec" / "opensearch"
 
 
 def find_jdk() -> Jdk:

@@ -31,6 +31,7 @@ class RankRequest:
     columns: tuple[str, ...] = ()
     fields: Mapping[tuple[str, FieldKind], FieldValues] = field(default_factory=dict)
     whole_documents: bool = False
+    opensearch_majors: Sequence[int] = ()
     first_stage_scores: np.ndarray | None = None
     context: Mapping[str, str] = field(default_factory=dict)
     user_id: str = ""

@@ -1,6 +1,7 @@
 """Requests and rankings to and from their protobuf messages."""
 
 import math
+import secrets
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,7 @@ from rerank_server.core.events import Event, Fallback, check_count, read_events
 from rerank_server.core.limits import MAX_CANDIDATES, MAX_FEATURES, MAX_FIELDS, check_limit
 from rerank_server.core.request import Explanation, FieldKind, FieldValues, Ranking, RankRequest
 
+_THIS_WORKER = 1 + secrets.randbits(63)  # process ids repeat between containers
 _KINDS: dict[int, FieldKind] = {
     pb.Field.KIND_NUMBER: "number",
     pb.Field.KIND_DATE: "date",
@@ -41,6 +43,7 @@ def decode_request(message: pb.RerankRequest, deadline: float = math.inf) -> Ran
         columns=columns,
         fields=dict(_decode_field(field, n_candidates) for field in fields) if fields else {},
         whole_documents=message.whole_documents,
+        opensearch_majors=message.opensearch_majors,
         first_stage_scores=_unpack("first_stage_scores", scores, "<f4", n_candidates) if scores else None,
         context=message.context,
         user_id=message.user_id,
@@ -87,6 +90,7 @@ def encode_request(request: RankRequest) -> pb.RerankRequest:
         matrix=_pack(request.matrix, "<f4"),
         columns=request.columns,
         whole_documents=request.whole_documents,
+        opensearch_majors=request.opensearch_majors,
         first_stage_scores=b"" if scores is None else _pack(scores, "<f4"),
         context=request.context,
         user_id=request.user_id,
@@ -113,6 +117,7 @@ def encode_ranking(ranking: Ranking) -> pb.RerankResponse:
         model=ranking.model,
         model_version=ranking.model_version,
         notes=ranking.notes,
+        worker=_THIS_WORKER,
     )
     if ranking.weights:
         message.weights.update(ranking.weights)

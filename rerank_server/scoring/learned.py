@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from rerank_server.core.errors import FeatureMismatchError
 from rerank_server.core.features.missing import MissingWatch
 from rerank_server.core.model import Model
 from rerank_server.core.request import FieldValues, RankRequest
@@ -13,6 +14,7 @@ class LearnedScorer:
         self.model, self.version, self.heads = model, model.version, model.heads
         self._matchers = model.features.matchers
         self.is_slow = bool(self._matchers)
+        self._major = str(model.facts.get("opensearch_version") or "").partition(".")[0]
         trained = model.facts.get("missing_shares", ())
         self.missing = (
             MissingWatch(model.feature_names, trained) if len(trained) == len(model.feature_names) else None
@@ -20,6 +22,12 @@ class LearnedScorer:
 
     def score(self, request: RankRequest) -> Scores:
         model = self.model
+        for major in request.opensearch_majors if self._major else ():
+            if str(major) != self._major:
+                raise FeatureMismatchError(
+                    f"The model was trained on OpenSearch {self._major}, and the cluster has nodes of "
+                    f"{major}, whose scores differ. Train it again once all nodes have one major version."
+                )
         features = model.features.compute(request, categorical=model.categorical)
         if self.missing:
             self.missing.observe(features)

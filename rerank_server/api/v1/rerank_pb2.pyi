@@ -25,7 +25,7 @@ class ReloadResponse(_message.Message):
     def __init__(self, model_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class RerankRequest(_message.Message):
-    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "arm", "weights", "offset", "size", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "explain")
+    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "arm", "weights", "offset", "size", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "opensearch_majors", "explain")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class RerankRequest(_message.Message):
     MATRIX_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     WHOLE_DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    OPENSEARCH_MAJORS_FIELD_NUMBER: _ClassVar[int]
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     query: str
     query_id: str
@@ -73,8 +74,9 @@ class RerankRequest(_message.Message):
     matrix: bytes
     fields: _containers.RepeatedCompositeFieldContainer[Field]
     whole_documents: bool
+    opensearch_majors: _containers.RepeatedScalarFieldContainer[int]
     explain: bool
-    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., arm: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., whole_documents: _Optional[bool] = ..., explain: _Optional[bool] = ...) -> None: ...
+    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., arm: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., whole_documents: _Optional[bool] = ..., opensearch_majors: _Optional[_Iterable[int]] = ..., explain: _Optional[bool] = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("path", "kind", "counts", "numbers", "texts")
@@ -101,7 +103,7 @@ class Field(_message.Message):
     def __init__(self, path: _Optional[str] = ..., kind: _Optional[_Union[Field.Kind, str]] = ..., counts: _Optional[bytes] = ..., numbers: _Optional[bytes] = ..., texts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
-    __slots__ = ("order", "scores", "query_id", "arm", "model", "model_version", "explanation", "notes", "weights", "parts")
+    __slots__ = ("order", "scores", "query_id", "arm", "model", "model_version", "explanation", "notes", "weights", "parts", "worker")
     class WeightsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -119,6 +121,7 @@ class RerankResponse(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_FIELD_NUMBER: _ClassVar[int]
     order: bytes
     scores: bytes
     query_id: str
@@ -129,7 +132,8 @@ class RerankResponse(_message.Message):
     notes: _containers.RepeatedScalarFieldContainer[str]
     weights: _containers.ScalarMap[str, float]
     parts: Explanation
-    def __init__(self, order: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., query_id: _Optional[str] = ..., arm: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., weights: _Optional[_Mapping[str, float]] = ..., parts: _Optional[_Union[Explanation, _Mapping]] = ...) -> None: ...
+    worker: int
+    def __init__(self, order: _Optional[bytes] = ..., scores: _Optional[bytes] = ..., query_id: _Optional[str] = ..., arm: _Optional[str] = ..., model: _Optional[str] = ..., model_version: _Optional[str] = ..., explanation: _Optional[_Union[Explanation, _Mapping]] = ..., notes: _Optional[_Iterable[str]] = ..., weights: _Optional[_Mapping[str, float]] = ..., parts: _Optional[_Union[Explanation, _Mapping]] = ..., worker: _Optional[int] = ...) -> None: ...
 
 class Explanation(_message.Message):
     __slots__ = ("features", "values", "contributions", "base")

@@ -5,57 +5,75 @@ import java.util.List;
 import java.util.Map;
 import java.util.function.Supplier;
 import org.opensearch.cluster.metadata.IndexNameExpressionResolver;
+import org.opensearch.cluster.node.DiscoveryNodes;
 import org.opensearch.cluster.service.ClusterService;
+import org.opensearch.common.settings.ClusterSettings;
+import org.opensearch.common.settings.IndexScopedSettings;
 import org.opensearch.common.settings.Setting;
+import org.opensearch.common.settings.Settings;
+import org.opensearch.common.settings.SettingsFilter;
 import org.opensearch.core.common.io.stream.NamedWriteableRegistry;
-import org.opensearch.core.xcontent.NamedXContentRegistry;
-import org.opensearch.env.Environment;
-import org.opensearch.env.NodeEnvironment;
-import org.opensearch.plugins.Plugin;
+import org.opensearch.plugins.ActionPlugin;
+import org.opensearch.plugins.ReloadablePlugin;
 import org.opensearch.plugins.SearchPipelinePlugin;
 import org.opensearch.plugins.SearchPlugin;
-import org.opensearch.repositories.RepositoriesService;
-import org.opensearch.script.ScriptService;
+import org.opensearch.rest.RestController;
+import org.opensearch.rest.RestHandler;
 import org.opensearch.search.SearchExtBuilder;
 import org.opensearch.search.fetch.FetchSubPhase;
 import org.opensearch.search.pipeline.Processor;
 import org.opensearch.search.pipeline.SearchRequestProcessor;
 import org.opensearch.search.pipeline.SearchResponseProcessor;
 import org.opensearch.threadpool.ThreadPool;
-import org.opensearch.transport.client.Client;
-import org.opensearch.watcher.ResourceWatcherService;
 import org.rerankserver.plugin.features.FeatureFetchPhase;
 import org.rerankserver.plugin.features.FeaturePlan;
+import org.rerankserver.plugin.host.Host;
 import org.rerankserver.plugin.pipeline.ProcessorFactories;
 import org.rerankserver.plugin.rpc.Servers;
 import org.rerankserver.plugin.search.RerankParams;
 import org.rerankserver.plugin.search.RerankReport;
+import org.rerankserver.plugin.stats.Counters;
+import org.rerankserver.plugin.stats.StatsAction;
+import org.rerankserver.plugin.stats.StatsEndpoint;
 
-/** Registers the two processors, the fetch sub-phase, the {@code ext} blocks and the servers' setting. */
-public final class GrpcRerankPlugin extends Plugin implements SearchPlugin, SearchPipelinePlugin {
+/** Registers the two processors, the fetch sub-phase, the {@code ext} blocks, the settings and the statistics. */
+public final class GrpcRerankPlugin extends Host.BasePlugin
+        implements SearchPlugin, SearchPipelinePlugin, ActionPlugin, ReloadablePlugin {
     private final Servers servers = new Servers();
-    private final ProcessorFactories factories = new ProcessorFactories(servers);
+    private final Counters counters = new Counters();
+    private final ProcessorFactories factories = new ProcessorFactories(servers, counters);
 
     @Override
     public List<Setting<?>> getSettings() {
-        return List.of(Servers.ADDRESS);
+        return Servers.settings();
     }
 
     @Override
-    public Collection<Object> createComponents(
-            Client client,
-            ClusterService clusterService,
-            ThreadPool threadPool,
-            ResourceWatcherService resourceWatcherService,
-            ScriptService scriptService,
-            NamedXContentRegistry xContentRegistry,
-            Environment environment,
-            NodeEnvironment nodeEnvironment,
-            NamedWriteableRegistry namedWriteableRegistry,
-            IndexNameExpressionResolver indexNameExpressionResolver,
-            Supplier<RepositoriesService> repositoriesService) {
-        servers.start(environment.settings(), clusterService.getClusterSettings(), threadPool.generic());
-        return List.of();
+    protected Collection<Object> start(Settings settings, ClusterService cluster, ThreadPool threads) {
+        servers.start(settings, cluster.getClusterSettings(), threads.generic());
+        return List.of(new StatsAction.Source(() -> Map.of("searches", counters.stats(), "servers", servers.stats())));
+    }
+
+    @Override
+    public void reload(Settings keystore) {
+        servers.reload(keystore);
+    }
+
+    @Override
+    public List<ActionHandler<?, ?>> getActions() {
+        return List.of(new ActionHandler<>(StatsAction.TYPE, StatsAction.class));
+    }
+
+    @Override
+    public List<RestHandler> getRestHandlers(
+            Settings settings,
+            RestController controller,
+            ClusterSettings clusterSettings,
+            IndexScopedSettings indexSettings,
+            SettingsFilter filter,
+            IndexNameExpressionResolver indexNames,
+            Supplier<DiscoveryNodes> nodes) {
+        return List.of(new StatsEndpoint());
     }
 
     @Override

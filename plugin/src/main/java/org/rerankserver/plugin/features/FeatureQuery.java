@@ -9,10 +9,10 @@ import org.opensearch.core.common.bytes.BytesReference;
 import org.opensearch.core.xcontent.NamedXContentRegistry;
 import org.opensearch.core.xcontent.XContentParser;
 import org.opensearch.index.query.AbstractQueryBuilder;
-import org.opensearch.index.query.BaseQueryRewriteContext;
 import org.opensearch.index.query.MatchNoneQueryBuilder;
 import org.opensearch.index.query.QueryBuilder;
 import org.opensearch.index.query.Rewriteable;
+import org.rerankserver.plugin.host.Host;
 import org.rerankserver.plugin.search.Reason;
 import org.rerankserver.plugin.search.RerankFailure;
 import org.rerankserver.plugin.search.RerankParams;
@@ -66,7 +66,7 @@ public final class FeatureQuery {
                 registry, LoggingDeprecationHandler.INSTANCE, BytesReference.toBytes(template.render(values)))) {
             QueryBuilder query = AbstractQueryBuilder.parseInnerQueryBuilder(parser);
             // A trial rewrite, whose lookups are counted and never run. A shard could not run them either.
-            var trial = new BaseQueryRewriteContext(registry, null, null, System::currentTimeMillis);
+            var trial = Host.trialRewrite(registry);
             Rewriteable.rewrite(query, trial);
             if (trial.hasAsyncActions()) {
                 throw new IllegalArgumentException(

@@ -19,6 +19,7 @@ import org.apache.lucene.search.Query;
 import org.apache.lucene.search.QueryVisitor;
 import org.opensearch.common.cache.Cache;
 import org.opensearch.common.cache.CacheBuilder;
+import org.rerankserver.plugin.host.Host;
 
 /**
  * Remembers which terms a fuzzy word stands for, until the shard's next refresh.
@@ -48,7 +49,7 @@ final class FuzzyExpansions {
             BooleanQuery bool = (BooleanQuery) query;
             var copy = new BooleanQuery.Builder().setMinimumNumberShouldMatch(bool.getMinimumNumberShouldMatch());
             for (BooleanClause clause : bool) {
-                copy.add(expand(clause.query(), searcher), clause.occur());
+                copy.add(expand(Host.query(clause), searcher), Host.occur(clause));
             }
             return copy.build();
         }

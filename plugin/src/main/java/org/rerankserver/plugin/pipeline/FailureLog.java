@@ -1,5 +1,6 @@
 package org.rerankserver.plugin.pipeline;
 
+import com.google.common.base.Throwables;
 import java.util.EnumMap;
 import java.util.Map;
 import java.util.concurrent.TimeUnit;
@@ -22,10 +23,16 @@ final class FailureLog {
         if (count > 0) {
             String line = "kept the engine's order for query [" + queryId + "], " + count
                     + " such since the last line: " + reason
-                    + (failure.getCause() == null ? "" : " (" + failure.getCause() + ")");
+                    + (failure.getCause() == null ? "" : " (" + causes(failure.getCause()) + ")");
             // Searchers write part of this line, and must not be able to start another.
             logger.warn(line.replaceAll("\\p{Cntrl}", " "), reason.code() == Reason.Code.PLUGIN_ERROR ? failure : null);
         }
+    }
+
+    /** gRPC says only "io exception" of a bad certificate or a refused connection. */
+    private static String causes(Throwable error) {
+        Throwable root = Throwables.getRootCause(error);
+        return root == error ? error.toString() : error + ": " + root;
     }
 
     /** Counts a failure. Returns how many a line would now stand for, or 0 if it is too soon for one. */

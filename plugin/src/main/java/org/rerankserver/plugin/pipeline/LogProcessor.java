@@ -30,6 +30,10 @@ final class LogProcessor extends PairedProcessor implements StatefulSearchRespon
 
     private static SearchResponse logged(PendingSearch.Widened search, SearchResponse response) {
         requireAllShards(response);
+        if (search.majors().size() > 1) {
+            throw new IllegalArgumentException("grpc_rerank: the cluster mixes OpenSearch " + search.majors()
+                    + ", whose scores differ. Log features once its upgrade is done.");
+        }
         byte[] request = search.toRequest(response.getHits().getHits()).toByteArray();
         SearchHits none = new SearchHits(new SearchHit[0], response.getHits().getTotalHits(), Float.NaN);
         return Responses.with(response, none, RerankReport.logged(request), 0);

@@ -1,6 +1,7 @@
 package org.rerankserver.plugin.pipeline;
 
 import java.util.Arrays;
+import java.util.List;
 import org.opensearch.search.SearchHit;
 import org.opensearch.search.pipeline.PipelineProcessingContext;
 import org.rerankserver.api.v1.RerankRequest;
@@ -39,13 +40,21 @@ sealed interface PendingSearch {
     /** Left as it is, because a feature query could not be built. */
     record Failed(RerankParams params, int from, RerankFailure failure) implements PendingSearch {}
 
-    /** Widened to the window. {@code from} and {@code size} are the caller's. */
-    record Widened(RerankParams params, FeaturePlan plan, int window, int from, int size, boolean explain)
+    /** Widened to the window. {@code from} and {@code size} are the caller's, and {@code majors} the cluster's. */
+    record Widened(
+            RerankParams params,
+            FeaturePlan plan,
+            List<Integer> majors,
+            int window,
+            int from,
+            int size,
+            boolean explain)
             implements PendingSearch {
 
         /** Serving sends this and training logs it, so their features cannot differ. */
         RerankRequest toRequest(SearchHit[] hits) {
-            RerankRequest.Builder request = describe(params, from).setSize(size).setExplain(explain);
+            RerankRequest.Builder request =
+                    describe(params, from).setSize(size).setExplain(explain).addAllOpensearchMajors(majors);
             Candidates.addTo(request, plan, Arrays.asList(hits).subList(0, Math.min(window, hits.length)));
             return request.build();
         }

@@ -7,6 +7,8 @@ import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.WeakHashMap;
+import org.opensearch.cluster.node.DiscoveryNodes;
+import org.opensearch.cluster.service.ClusterService;
 import org.opensearch.core.xcontent.NamedXContentRegistry;
 import org.opensearch.ingest.ConfigurationUtils;
 import org.opensearch.plugins.SearchPipelinePlugin.Parameters;
@@ -19,6 +21,7 @@ import org.rerankserver.plugin.features.FeatureQuery;
 import org.rerankserver.plugin.features.FieldSpec;
 import org.rerankserver.plugin.rpc.Servers;
 import org.rerankserver.plugin.search.RerankParams;
+import org.rerankserver.plugin.stats.Counters;
 
 /** Reads the two processors' settings, and pairs the processors of each pipeline. */
 public final class ProcessorFactories {
@@ -28,6 +31,7 @@ public final class ProcessorFactories {
     private static final int MAX_TIMEOUT_MS = 60_000;
 
     private final Servers servers;
+    private final Counters counters;
     private final FailureLog failures = new FailureLog();
 
     /**
@@ -36,7 +40,8 @@ public final class ProcessorFactories {
      */
     private final Map<PipelineContext, WindowProcessor> unpaired = Collections.synchronizedMap(new WeakHashMap<>());
 
-    public ProcessorFactories(Servers servers) {
+    public ProcessorFactories(Servers servers, Counters counters) {
+        this.counters = counters;
         this.servers = servers;
     }
 
@@ -49,7 +54,14 @@ public final class ProcessorFactories {
                 queries.forEach(FeatureQuery::validate);
             }
             requireRange("window", window, MAX_LOGGED_WINDOW);
-            var processor = new WindowProcessor(tag, description, window, queries, readFields(tag, config));
+            ClusterService cluster = parameters.searchPipelineService.getClusterService();
+            var processor = new WindowProcessor(
+                    tag,
+                    description,
+                    window,
+                    queries,
+                    readFields(tag, config),
+                    () -> majors(cluster.state().nodes()));
             require(unpaired.put(pipeline, processor) == null, "a pipeline takes only one such request processor.");
             return processor;
         };
@@ -78,8 +90,16 @@ public final class ProcessorFactories {
                     fallback -> servers.missed(server, fallback),
                     parameters.threadContext,
                     parameters.genericExecutor::accept,
-                    failures);
+                    failures,
+                    counters);
         };
+    }
+
+    /** The whole cluster's, so that all pages of a search fare alike whichever copies answer them. */
+    private static List<Integer> majors(DiscoveryNodes nodes) {
+        int oldest = nodes.getSmallestNonClientNodeVersion().major;
+        int newest = nodes.getLargestNonClientNodeVersion().major;
+        return oldest == newest ? List.of(oldest) : List.of(oldest, newest);
     }
 
     private void prepareServer(String server, PipelineSource source) {

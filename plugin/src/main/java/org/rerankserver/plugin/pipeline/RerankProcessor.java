@@ -21,6 +21,7 @@ import org.rerankserver.plugin.search.Reason;
 import org.rerankserver.plugin.search.RerankFailure;
 import org.rerankserver.plugin.search.RerankParams;
 import org.rerankserver.plugin.search.RerankReport;
+import org.rerankserver.plugin.stats.Counters;
 
 /** The response processor for serving: asks the server for an order, and keeps the engine's if anything fails. */
 final class RerankProcessor extends PairedProcessor implements SearchResponseProcessor {
@@ -29,6 +30,7 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
     private final ThreadContext threadContext;
     private final Executor executor;
     private final FailureLog failures;
+    private final Counters counters;
 
     RerankProcessor(
             String tag,
@@ -37,13 +39,15 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
             Consumer<Fallback> fallbacks,
             ThreadContext threadContext,
             Executor executor,
-            FailureLog failures) {
+            FailureLog failures,
+            Counters counters) {
         super(tag, description);
         this.server = server;
         this.fallbacks = fallbacks;
         this.threadContext = threadContext;
         this.executor = executor;
         this.failures = failures;
+        this.counters = counters;
     }
 
     @Override
@@ -61,10 +65,7 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
             case null -> listener.onResponse(response);
             case PendingSearch.Skipped skipped ->
                 listener.onResponse(Responses.with(
-                        response,
-                        response.getHits(),
-                        RerankReport.notReranked(skipped.params().queryId(), skipped.reason()),
-                        0));
+                        response, response.getHits(), notReranked(skipped.params(), skipped.reason()), 0));
             case PendingSearch.Failed failed ->
                 listener.onResponse(Responses.with(
                         response,
@@ -108,6 +109,7 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
             ranking.rescore(hits.getHits(), search.explain());
             page = Responses.page(hits, search.from(), search.size(), ranking::positionAt, ranking.maxScore());
             report = ranking.report(search.params().queryId());
+            counters.reranked(System.nanoTime() - start);
         } else {
             page = Responses.page(hits, search.from(), search.size(), rank -> rank, hits.getMaxScore());
             report = fallBack(search.params(), search.from(), page, error, System.nanoTime() - start);
@@ -128,6 +130,11 @@ final class RerankProcessor extends PairedProcessor implements SearchResponsePro
                 .setReason(failure.reason().code().label())
                 .setWaitedMs(waitedNanos / 1e6f)
                 .build());
-        return RerankReport.notReranked(params.queryId(), failure.reason());
+        return notReranked(params, failure.reason());
+    }
+
+    private RerankReport notReranked(RerankParams params, Reason reason) {
+        counters.notReranked(reason.code());
+        return RerankReport.notReranked(params.queryId(), reason);
     }
 }

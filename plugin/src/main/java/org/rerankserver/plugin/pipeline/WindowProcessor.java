@@ -2,6 +2,8 @@ package org.rerankserver.plugin.pipeline;
 
 import java.util.ArrayList;
 import java.util.List;
+import java.util.Objects;
+import java.util.function.Supplier;
 import org.opensearch.action.search.SearchRequest;
 import org.opensearch.search.SearchExtBuilder;
 import org.opensearch.search.SearchService;
@@ -29,14 +31,22 @@ final class WindowProcessor extends PairedProcessor implements StatefulSearchReq
     private final List<FeatureQuery> queries;
     private final List<String> columns;
     private final List<FieldSpec> fields;
+    private final Supplier<List<Integer>> majors;
     private volatile Mode mode = Mode.UNPAIRED;
 
-    WindowProcessor(String tag, String description, int window, List<FeatureQuery> queries, List<FieldSpec> fields) {
+    WindowProcessor(
+            String tag,
+            String description,
+            int window,
+            List<FeatureQuery> queries,
+            List<FieldSpec> fields,
+            Supplier<List<Integer>> majors) {
         super(tag, description);
         this.window = window;
         this.queries = queries;
         this.columns = queries.stream().map(FeatureQuery::column).toList();
         this.fields = fields;
+        this.majors = majors;
     }
 
     int window() {
@@ -70,6 +80,7 @@ final class WindowProcessor extends PairedProcessor implements StatefulSearchReq
         int size = mode == Mode.LOG ? window : source.size() < 0 ? SearchService.DEFAULT_SIZE : source.size();
         Reason skip = PassThrough.forKind(request);
         if (skip == null) {
+            keepToOneCopy(request, params);
             skip = PassThrough.forPage(from, size, window);
         }
         if (skip != null) {
@@ -85,7 +96,18 @@ final class WindowProcessor extends PairedProcessor implements StatefulSearchReq
             return new PendingSearch.Failed(params, from, failure);
         }
         widen(source, plan, Math.clamp((long) from + size, window, Integer.MAX_VALUE));
-        return new PendingSearch.Widened(params, plan, window, from, size, Boolean.TRUE.equals(source.explain()));
+        return new PendingSearch.Widened(
+                params, plan, majors.get(), window, from, size, Boolean.TRUE.equals(source.explain()));
+    }
+
+    /**
+     * Copies of a shard differ in their statistics and in the order of ties, so two pages from different copies would
+     * rerank different windows. Pages past the window need the same copies too.
+     */
+    private static void keepToOneCopy(SearchRequest request, RerankParams params) {
+        if (request.preference() == null && request.source().pointInTimeBuilder() == null) {
+            request.preference(RerankParams.NAME + Objects.hash(params.userId(), params.query()));
+        }
     }
 
     private void widen(SearchSourceBuilder source, FeaturePlan plan, int size) {

@@ -59,14 +59,15 @@ final class Rehearsal {
                         server.getListenSockets().get(0))
                 .channelType(LocalChannel.class, LocalAddress.class)
                 .withOption(ChannelOption.SO_KEEPALIVE, null)
-                .overrideAuthority("rehearsal");
+                .overrideAuthority("rehearsal")
+                .usePlaintext();
         try (Connection connection = new Connection(channel, eventLoop)) {
             RerankRequest request = RerankRequest.newBuilder()
                     .addIds("1")
                     .putContext("key", "value")
                     .addFields(Field.newBuilder().addTexts("text"))
                     .build();
-            connection.rerank(request, TIMEOUT_MS).join();
+            connection.rerank(request, Connection.after(TIMEOUT_MS)).join();
         } finally {
             server.shutdownNow();
         }

@@ -1,16 +1,20 @@
 package org.rerankserver.plugin.rpc;
 
-import com.google.common.net.HostAndPort;
-import io.grpc.Status;
 import io.grpc.netty.shaded.io.netty.channel.EventLoopGroup;
 import io.grpc.netty.shaded.io.netty.channel.nio.NioEventLoopGroup;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
 import java.util.Map;
 import java.util.Set;
+import java.util.TreeMap;
 import java.util.TreeSet;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executor;
 import java.util.concurrent.TimeUnit;
+import org.apache.logging.log4j.LogManager;
+import org.apache.logging.log4j.Logger;
 import org.opensearch.common.settings.ClusterSettings;
 import org.opensearch.common.settings.Setting;
 import org.opensearch.common.settings.Settings;
@@ -18,107 +22,107 @@ import org.opensearch.common.util.concurrent.OpenSearchExecutors;
 import org.rerankserver.api.v1.Fallback;
 import org.rerankserver.api.v1.RerankRequest;
 import org.rerankserver.api.v1.RerankResponse;
-import org.rerankserver.api.v1.SendFallbacksRequest;
 import org.rerankserver.plugin.search.Reason;
 import org.rerankserver.plugin.search.RerankFailure;
 
-/** One connection for each server in the settings. Pipelines only name them, so no search can open another. */
+/** The servers in the settings. Pipelines only name them, so no search can open another connection. */
 public final class Servers implements AutoCloseable {
     public static final String DEFAULT_NAME = "default";
-    public static final Setting.AffixSetting<String> ADDRESS = Setting.affixKeySetting(
-            "grpc_rerank.servers.",
-            "address",
-            key -> new Setting<>(
-                    key, "", value -> checked(key, value), Setting.Property.NodeScope, Setting.Property.Dynamic));
 
-    private static final String DEFAULT_ADDRESS = "127.0.0.1:50051";
-    private static final int FALLBACK_PAUSE_MS = 250;
+    private static final Logger logger = LogManager.getLogger(Servers.class);
 
-    private final Map<String, Connection> connections = new ConcurrentHashMap<>();
-    private final Map<String, MissedSearches> missed = new ConcurrentHashMap<>();
+    private final Map<String, Server> servers = new ConcurrentHashMap<>();
+
+    /** Holds null for a name whose entries are unusable. */
+    private Map<String, Credentials> credentials = new HashMap<>();
+
     private EventLoopGroup eventLoop;
 
-    private static String checked(String key, String address) {
-        try {
-            HostAndPort parsed = HostAndPort.fromString(address);
-            if (address.isEmpty() || parsed.getHost().matches("[\\w.:-]+") && parsed.getPortOrDefault(0) > 0) {
-                return address;
-            }
-        } catch (IllegalArgumentException malformed) {
-            // reported below
-        }
-        throw new IllegalArgumentException(
-                key + " is [" + address + "]; expected host:port, such as " + DEFAULT_ADDRESS);
+    public static List<Setting<?>> settings() {
+        List<Setting<?>> all = new ArrayList<>(ServerSettings.ALL);
+        all.addAll(Credentials.ALL);
+        return all;
     }
 
-    public void start(Settings settings, ClusterSettings clusterSettings, Executor background) {
+    public synchronized void start(Settings settings, ClusterSettings clusterSettings, Executor background) {
         // NIO, because OpenSearch's security agent does not see the connections of Netty's native transport.
         eventLoop = new NioEventLoopGroup(1, OpenSearchExecutors.daemonThreadFactory(settings, "grpc_rerank"));
-        update(DEFAULT_NAME, "");
-        ADDRESS.getAsMap(settings).forEach(this::update);
-        clusterSettings.addAffixUpdateConsumer(ADDRESS, this::update, (name, address) -> {});
+        for (String name : Credentials.namesIn(settings)) {
+            try {
+                credentials.put(name, Credentials.read(name, settings));
+            } catch (IllegalArgumentException e) { // which must not keep a node from starting
+                credentials.put(name, null);
+                logger.error("searches will not be reranked by [{}]: {}", name, e.getMessage());
+            }
+        }
+        update(DEFAULT_NAME, settings);
+        ServerSettings.ADDRESS.getNamespaces(settings).forEach(name -> update(name, settings));
+        clusterSettings.addAffixGroupUpdateConsumer(ServerSettings.ALL, this::update);
         background.execute(() -> Rehearsal.run(eventLoop));
     }
 
-    private void update(String name, String address) {
-        Connection previous;
-        if (!address.isEmpty()) {
-            previous = connections.put(name, new Connection(HostAndPort.fromString(address), eventLoop));
-            connect(name);
-        } else if (name.equals(DEFAULT_NAME)) {
-            // Nobody chose this address, so it is not dialled until a pipeline names it.
-            previous = connections.put(name, new Connection(HostAndPort.fromString(DEFAULT_ADDRESS), eventLoop));
-        } else {
-            previous = connections.remove(name);
+    private synchronized void update(String name, Settings settings) {
+        ServerSettings wanted = ServerSettings.read(name, settings);
+        Server server = servers.containsKey(name) ? servers.get(name) : new Server(name, eventLoop);
+        server.configure(wanted, credentials.getOrDefault(name, Credentials.NONE));
+        if (wanted.addresses().isEmpty()) {
+            servers.remove(name);
+            return;
         }
-        if (previous != null) {
-            previous.close();
+        servers.put(name, server);
+        // Nobody chose the default address, so it is not dialled until a pipeline names it.
+        if (ServerSettings.ADDRESS.getConcreteSettingForNamespace(name).exists(settings)) {
+            server.connect();
         }
     }
 
+    /** Takes all of a reloaded keystore's entries, or throws and keeps the old ones. */
+    public synchronized void reload(Settings keystore) {
+        Map<String, Credentials> fresh = new HashMap<>();
+        Credentials.namesIn(keystore).forEach(name -> fresh.put(name, Credentials.read(name, keystore)));
+        servers.forEach((name, server) -> {
+            if (fresh.containsKey(name) || credentials.containsKey(name)) {
+                server.configure(server.settings(), fresh.getOrDefault(name, Credentials.NONE));
+                server.connect();
+            }
+        });
+        credentials = fresh;
+    }
+
     public Set<String> names() {
-        return new TreeSet<>(connections.keySet());
+        return new TreeSet<>(servers.keySet());
     }
 
     /** Starts connecting, so that the next search need not. */
     public void connect(String name) {
-        Connection connection = connections.get(name);
-        if (connection != null) {
-            connection.connect();
+        if (servers.get(name) instanceof Server server) {
+            server.connect();
         }
     }
 
     /** Completes on the network thread, with the reply or a {@link RerankFailure}. */
     public CompletableFuture<RerankResponse> rerank(String name, RerankRequest request, int timeoutMs) {
-        Connection connection = connections.get(name);
-        return connection == null
-                ? CompletableFuture.failedFuture(
-                        new RerankFailure(Reason.Code.UNAVAILABLE, "the server [" + name + "] has no address"))
-                : connection.rerank(request, timeoutMs);
+        return servers.get(name) instanceof Server server
+                ? server.rerank(request, timeoutMs)
+                : CompletableFuture.failedFuture(
+                        new RerankFailure(Reason.Code.UNAVAILABLE, "the server [" + name + "] has no address"));
     }
 
-    /** Tells the server of a fallback once it answers, at whatever address it has by then. */
     public void missed(String name, Fallback fallback) {
-        if (connections.containsKey(name) && !eventLoop.isShuttingDown()) {
-            missed.computeIfAbsent(
-                            name,
-                            key -> new MissedSearches(
-                                    batch -> sendFallbacks(name, batch),
-                                    task -> eventLoop.schedule(task, FALLBACK_PAUSE_MS, TimeUnit.MILLISECONDS)))
-                    .add(fallback);
+        if (servers.get(name) instanceof Server server) {
+            server.missed(fallback);
         }
     }
 
-    private CompletableFuture<?> sendFallbacks(String name, SendFallbacksRequest batch) {
-        Connection connection = connections.get(name);
-        return connection == null
-                ? CompletableFuture.failedFuture(Status.UNIMPLEMENTED.asException())
-                : connection.sendFallbacks(batch);
+    public Map<String, Object> stats() {
+        Map<String, Object> byName = new TreeMap<>();
+        servers.forEach((name, server) -> byName.put(name, server.stats()));
+        return byName;
     }
 
     @Override
     public void close() {
-        connections.values().forEach(Connection::close);
+        servers.values().forEach(Server::close);
         if (eventLoop != null) {
             eventLoop.shutdownGracefully(0, 1, TimeUnit.SECONDS).awaitUninterruptibly(2, TimeUnit.SECONDS);
         }

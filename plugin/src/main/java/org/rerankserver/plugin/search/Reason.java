@@ -21,10 +21,16 @@ public record Reason(Code code, String detail) {
         FEATURE_MISMATCH,
         UNKNOWN_MODEL,
         UNAVAILABLE,
+        OVERLOADED,
+        UNAUTHENTICATED,
         DEADLINE_EXCEEDED,
         SERVER_ERROR,
         BAD_REPLY,
         PLUGIN_ERROR;
+
+        public boolean isFailure() {
+            return compareTo(FEATURE_ERROR) >= 0;
+        }
 
         public String label() {
             return name().toLowerCase(Locale.ROOT);

@@ -24,6 +24,7 @@ import org.rerankserver.api.v1.RerankRequest;
 import org.rerankserver.api.v1.RerankResponse;
 import org.rerankserver.plugin.features.FeaturePlan;
 import org.rerankserver.plugin.search.RerankParams;
+import org.rerankserver.plugin.stats.Counters;
 
 class RerankProcessorTest {
     private final ThreadContext threadContext = new ThreadContext(Settings.EMPTY);
@@ -36,7 +37,7 @@ class RerankProcessorTest {
         var params = new RerankParams("x", "", Map.of(), "q", RerankParams.Choice.NONE, 0);
         var context = new PipelineProcessingContext();
         var plan = new FeaturePlan(List.of(), List.of(), List.of());
-        context.setAttribute(PendingSearch.KEY, new PendingSearch.Widened(params, plan, 2, 0, 1, false));
+        context.setAttribute(PendingSearch.KEY, new PendingSearch.Widened(params, plan, List.of(3), 2, 0, 1, false));
         var sections = new InternalSearchResponse(
                 new SearchHits(RankingTest.hits(9, 8), null, 9), null, null, null, false, null, 1);
         var response = new SearchResponse(
@@ -47,7 +48,15 @@ class RerankProcessorTest {
                     headerSeen = threadContext.getHeader("X-Opaque-Id");
                 },
                 error -> answers.add(null));
-        new RerankProcessor(null, null, server, fallbacks::add, threadContext, Runnable::run, new FailureLog())
+        new RerankProcessor(
+                        null,
+                        null,
+                        server,
+                        fallbacks::add,
+                        threadContext,
+                        Runnable::run,
+                        new FailureLog(),
+                        new Counters())
                 .processResponseAsync(new SearchRequest(), response, context, listener);
     }
 
