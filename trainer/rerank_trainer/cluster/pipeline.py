@@ -44,8 +44,8 @@ def deployment(config: Config, address: str) -> dict[str, Any]:
     options = {"server": server, "timeout_ms": config.pipeline.timeout_ms}
     settings: dict[str, Any] = {f"grpc_rerank.servers.{server}.address": address}
     if (workers := config.server.workers) > 1:
-        # The kernel deals connections to workers at random, so it takes several each to reach them all.
-        settings[f"grpc_rerank.servers.{server}.connections"] = min(8 * workers, 64)
+        # The plugin dials again until each connection has a worker of its own.
+        settings[f"grpc_rerank.servers.{server}.connections"] = workers
     return {
         "/_cluster/settings": {"persistent": settings},
         pipeline_path(config): _pipeline(
