@@ -73,7 +73,7 @@ def read_event(document: Any) -> Event:
     attributes = _object(document, "event_attributes")
     ordinal = _object(attributes, "position").get("ordinal")
     ordinal = _number(ordinal.get("index") if isinstance(ordinal, Mapping) else ordinal)  # UBI 1.0's object
-    if not (action := _text(document, "action_name").lower()):
+    if not (action := _text(document, "action_name").strip().lower()):
         raise RerankError('`action_name` is missing. Give one, such as "click".')
     time_ms = parse_date(str(document.get("timestamp"))[:64])
     return Event(

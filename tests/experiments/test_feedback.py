@@ -103,7 +103,7 @@ def test_a_server_with_a_bandit_starts_without_the_heavy_libraries(tmp_path):
 
 
 def test_what_a_browser_garbles_is_absent_and_the_event_still_counts():
-    garbled = {"action_name": "click", "timestamp": "yesterday", "query_id": None, "event_attributes": None}
+    garbled = {"action_name": " Click ", "timestamp": "yesterday", "query_id": None, "event_attributes": None}
     odd = event("q", "d", dwell_time="NaN", position={"ordinal": -1}) | {"timestamp": 1e300}
     assert read_events([garbled, odd]) == [Event("click"), Event("click", "q", "d")]
 
