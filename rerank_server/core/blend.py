@@ -9,6 +9,8 @@ from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.model import Model
 from rerank_server.core.request import Explanation
 
+_LARGEST = 1e37
+
 
 class BlendModel(Model):
     def __init__(
@@ -29,7 +31,8 @@ class BlendModel(Model):
 
     def score(self, X: Any) -> np.ndarray:
         matrix = self._matrix(X)
-        return np.add.reduce([np.float32(weight) * part.score(matrix) for weight, part in self.parts])
+        total = np.add.reduce([np.float64(weight) * part.score(matrix) for weight, part in self.parts])
+        return np.maximum(np.minimum(total, _LARGEST), -_LARGEST).astype(np.float32)
 
     def explain(self, X: Any) -> Explanation:
         matrix = self._matrix(X)
@@ -37,6 +40,3 @@ class BlendModel(Model):
         contributions = np.add.reduce([weight * each.contributions for weight, each in explained])
         base = sum(weight * each.base for weight, each in explained)
         return Explanation(self.feature_names, matrix, contributions, base)
-
-    def importances(self) -> dict[str, np.ndarray]:
-        return {"effect": np.array(self.facts["effects"])}

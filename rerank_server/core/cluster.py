@@ -52,7 +52,7 @@ class Connection:
     def index_path(self) -> str:
         return "/" + quote(self.index, safe=",*")
 
-    def call(self, method: str, path: str, body: Any = None, **params: str) -> Any:
+    def call(self, method: str, path: str, body: Any = None, **params: str | int) -> Any:
         """Send one request, pausing and repeating while the cluster is too busy."""
         headers = {"content-type": "application/x-ndjson"} if isinstance(body, str) else None
         for pause in (*RETRY_PAUSES_SECONDS, None):

@@ -70,9 +70,9 @@ class Model(ABC):
     def explain(self, X: Any) -> Explanation:
         """Split each row's score among the features."""
 
-    @abstractmethod
     def importances(self) -> dict[str, np.ndarray]:
         """Return each feature's total by every measure that the model has, the most telling first."""
+        return {"effect": np.resize(self.facts.get("effects", []), len(self.feature_names))}
 
     def importance(self, measure: str | None = None) -> dict[str, float]:
         """Return each feature's share, largest first. Trees measure "gain", "cover" and "splits"."""

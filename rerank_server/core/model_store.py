@@ -4,7 +4,6 @@ import hashlib
 import io
 import json
 import os
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -25,6 +24,7 @@ from rerank_server.core.validation import validated
 FORMAT_VERSION = 1
 MANIFEST, FOREST, GRAPH, ENCODING = "model.json", "forest.npz", "network.onnx", "encoding.npz"
 _FOREST_ARRAYS = ("nodes", "offsets", "categories")
+_Weight = Annotated[float, Field(ge=0, le=1e30)]
 
 
 class _Part(BaseModel, extra="forbid", defer_build=True):
@@ -84,8 +84,8 @@ class _Network(_Part):
 
 class _Blend(_Part):
     kind: Literal["blend"] = "blend"
-    forest: tuple[FiniteFloat, _Forest]
-    network: tuple[FiniteFloat, _Network]
+    forest: tuple[_Weight, _Forest]
+    network: tuple[_Weight, _Network]
 
     @classmethod
     def write(cls, model: Any, folder: Path) -> "_Blend":
@@ -98,6 +98,15 @@ class _Blend(_Part):
     def read(self, folder: Path, features: FeatureSet, facts: dict[str, Any]) -> Model:
         parts = [(weight, part.read(folder, features, {})) for weight, part in (self.forest, self.network)]
         return BlendModel(parts, features, facts)
+
+
+class _Facts(BaseModel, strict=True, defer_build=True):
+    """Those of a model's facts that serving reads."""
+
+    categorical: list[str] = []
+    effects: list[FiniteFloat] = []
+    missing_shares: list[FiniteFloat] = []
+    opensearch_version: str = ""
 
 
 class _Header(_Part):
@@ -143,7 +152,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
         raise RerankError(
             f"{path}: cannot read {Path(error.filename or path).name}: {error.strerror}."
         ) from error
-    except (ValueError, TypeError, KeyError, EOFError, RecursionError, zipfile.BadZipFile) as error:
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise RerankError(f"{path}: cannot use this model: {str(error).rstrip('.')}.") from error
 
 
@@ -166,6 +175,7 @@ def _read_folder(folder: Path) -> Model:
     common = {key: written.pop(key) for key in _Header.model_fields if key in written}
     header = validated(TypeAdapter(_Header), common, MANIFEST)
     kind: _Forest | _Network | _Blend = validated(TypeAdapter(_AnyKind), written, MANIFEST)
+    validated(TypeAdapter(_Facts), header.facts, f"{MANIFEST}, facts")
     features = FeatureSet.from_json({each.name: each.definition for each in header.features}, MANIFEST)
     if len(features.names) < len(header.features):
         raise RerankError("its features' names are not distinct")
@@ -189,5 +199,9 @@ def _checked(path: Path, checksum: str) -> bytes:
 
 
 def _arrays(path: Path, checksum: str) -> dict[str, np.ndarray]:
-    with np.load(io.BytesIO(_checked(path, checksum)), allow_pickle=False) as arrays:
-        return dict(arrays)
+    packed = io.BytesIO(_checked(path, checksum))
+    try:
+        with np.load(packed, allow_pickle=False) as arrays:
+            return {name: np.asarray(array) for name, array in arrays.items()}
+    except Exception as error:  # zip and its codecs have many kinds
+        raise RerankError(f"{path.name} is damaged ({error}). Copy or train the model again") from error

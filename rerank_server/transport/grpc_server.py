@@ -70,12 +70,13 @@ class _Health(health.HealthServicer):
 def grpc_listening(service: Service, reload: Reload | None = None) -> Iterator[str]:
     """Serve, and yield the address as host:port. Leaving drains the calls."""
     settings = service.settings
+    backlog = max(settings.threads + settings.queue, 256)
     options = {
         "grpc.so_reuseport": int(settings.workers > 1),
         "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
-        # Calls that Python has not even seen yet wait in gRPC's core, which can refuse them for free.
-        "grpc.server.max_pending_requests": settings.threads + settings.queue,
-        "grpc.server.max_pending_requests_hard_limit": 2 * (settings.threads + settings.queue),
+        # If calls come faster than Python can even refuse them, gRPC's core cancels those past this backlog.
+        "grpc.server.max_pending_requests": backlog,
+        "grpc.server.max_pending_requests_hard_limit": 2 * backlog,
     }
     with ThreadPoolExecutor(1) as refusals, ThreadPoolExecutor(1) as health_pool:
         server = grpc.server(

@@ -29,7 +29,7 @@ def shop(opensearch, tmp_path_factory):
     client.indices.create(index="methods", body=collection.index_settings)
     helpers.bulk(client, ({"_id": d["id"], "_source": d} for d in documents), index="methods", refresh=True)
     prices, queries = (
-        {d["id"]: d.get("price", 0) for d in documents},
+        {d["id"]: d["offers"][0]["price"] for d in documents},
         list(dict.fromkeys(row[0] for row in judgments))[::3],
     )
     with collection.judgments.open("w", newline="") as stream:
@@ -72,6 +72,6 @@ def test_a_search_weighs_the_heads(shop):
         body = {"query": {"match": {"title": "kettle"}}, "ext": ext, "search_pipeline": "methods-rerank"}
         reply = shop[0].search(index="methods", body=body)
         assert reply["ext"]["grpc_rerank"]["weights"] == weights
-        return sum(hit["_source"]["price"] for hit in reply["hits"]["hits"]) / 10
+        return sum(hit["_source"]["offers"][0]["price"] for hit in reply["hits"]["hits"]) / 10
 
     assert mean_price({"revenue": 1}) > 1.2 * mean_price({"relevance": 1})

@@ -70,6 +70,11 @@ def test_gradnorm_evens_out_the_gradients_of_tasks_that_learn_alike():
     assert balancer.weights == pytest.approx([0.5, 1.5], abs=0.05)
 
 
+def test_gradnorm_survives_a_loss_that_rounds_below_zero():
+    (balancer := Balancer("gradnorm", 2)).update(np.array([-1e-9, 1.0]), lambda: np.ones(2))
+    assert np.isfinite(balancer.weights).all()
+
+
 def test_weights_on_the_heads_change_the_order_without_retraining():
     ranker = MultiTaskRanker(epochs=15).fit(X, Y, qid=qid)
     reranker, rows = Reranker(ranker.model_), X_TEST[:15]

@@ -15,16 +15,10 @@ from rerank_server.api.v1 import rerank_pb2 as pb
 from rerank_server.api.v1.rerank_pb2_grpc import RerankServiceStub
 from rerank_server.core.errors import FeatureMismatchError, UnknownModelError
 from rerank_server.core.features.feature_set import FeatureSet
-from rerank_server.core.trees.forest import LEAF, NODE, Forest
+from rerank_server.core.trees.forest import Forest
 from rerank_server.core.trees.model import TreeModel
 from rerank_server.transport.grpc_server import SERVICE, serving
-
-
-def stump(feature, threshold, low, high):
-    tree = np.zeros(3, NODE)
-    tree["feature"], tree["value"], tree["threshold"] = [feature, LEAF, LEAF], [0, low, high], threshold
-    tree["left"][0], tree["right"][0] = 1, 2
-    return tree
+from tests.serving.stumps import stump
 
 
 @pytest.fixture(scope="module")

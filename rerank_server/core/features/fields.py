@@ -26,7 +26,7 @@ def read_field(request: RankRequest, path: str, kind: FieldKind) -> FieldValues:
         return FieldValues(counts, texts)
     values = np.array([(parse_date if kind == "date" else parse_number)(text) for text in texts], np.float64)
     for text, value in zip(texts, values.tolist(), strict=True):
-        is_seconds = kind == "date" and text.isdigit() and 10**8 < int(text) < 10**11
+        is_seconds = kind == "date" and text.isdigit() and len(text) > 4 and 10**8 < value < 10**11
         if text and (value != value or is_seconds):
             expected = "an ISO 8601 date or milliseconds since 1970" if kind == "date" else "a number"
             raise RerankError(f'"{path.removeprefix(READY_MADE)}" is "{text[:100]}"; expected {expected}.')

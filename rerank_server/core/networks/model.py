@@ -81,9 +81,6 @@ class NetworkModel(Model):
                 before = after
         return Explanation(self.feature_names, matrix, contributions, base)
 
-    def importances(self) -> dict[str, np.ndarray]:
-        return {"effect": np.array(self.facts.get("effects", [0.0] * len(self.feature_names)))}
-
     def __reduce__(self) -> tuple[Any, ...]:
         return NetworkModel, (self.graph, self.encoding, self.features, self.facts, self.heads, self.attends)
 

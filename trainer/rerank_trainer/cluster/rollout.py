@@ -23,7 +23,7 @@ def roll_out(cluster: Cluster, config: Config, reload: Callable[[str], dict[str,
     """
     expected, address = check_deployable(cluster, config), server_address(config)
     steps, path = deployment(config, address), pipeline_path(config)
-    old = cluster.call("GET", "/_search/pipeline", ignore="404").get(config.pipeline_name)
+    old = cluster.call("GET", "/_search/pipeline", ignore=404).get(config.pipeline_name)
     final = steps[path]
     if old and (bridge := _sending_both(old, final)) != old:
         cluster.call("PUT", path, bridge)

@@ -18,6 +18,7 @@ class Judge:
         weights = np.add.reduceat(weights, dataset.offsets[:-1]) / dataset.sizes
         self._is_measured = (np.diff(self._ranked.ideal[1]) > 0) & (weights > 0)
         self._weights = weights[self._is_measured] / (weights[self._is_measured].sum() or 1)
+        self.n_queries = len(self._weights)
         self.can_tell = bool((self._is_measured & dataset.varies(gains)).any())
 
     def by_query(self, scores: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ class Balancer:
             slopes = np.exp(logs) * losses - 1
         else:
             # Chen et al. (2018) minimise each weighted gradient's distance from a common length.
-            lengths, progress = np.exp(logs) * gradient_norms(), recent / first.clip(1e-9)
+            lengths, progress = np.exp(logs) * gradient_norms(), recent.clip(0) / first.clip(1e-9)
             slopes = np.sign(
                 lengths - lengths[seen].mean() * (progress / (progress[seen].mean() or 1)) ** _ASYMMETRY
             )

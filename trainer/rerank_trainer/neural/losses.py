@@ -162,7 +162,7 @@ def _add_pulls(
             if terms.kind == _LAMBDARANK:
                 sort_query(own_scores, start, stop - start, seed, scratch)
                 query_lambdas(lists, query, own_scores, scratch, pulls, curves)
-                loss += 1 - metric_of_order(lists, query, scratch.order)
+                loss += max(1 - metric_of_order(lists, query, scratch.order), 0.0)
             elif terms.kind == _LISTNET and terms.top_k == 1:
                 loss += _top_one(terms, lists, start, stop, own_scores, pulls)
             elif terms.kind in (_LISTNET, _LISTMLE):

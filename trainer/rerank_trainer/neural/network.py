@@ -25,6 +25,8 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(nn.Linear(*pair) for pair in itertools.pairwise(widths))
         self.attention = _ListAttention(widths[-1]) if shape.attends else None
         self.heads = nn.Linear(widths[-1], shape.n_heads)
+        with torch.no_grad():  # heads that start alike let a task with few labels begin where the others are
+            self.heads.weight[1:] = self.heads.weight[0]
 
     def forward(self, inputs: Tensor, sizes: Sequence[int] | None = None) -> Tensor:
         """Return [n_rows, n_heads]. The rows are lists of the given sizes, end to end, or else one list."""

@@ -66,10 +66,9 @@ def _several(fit: Fit, params: MultiTaskParams) -> Tasks:
         raise nothing_to_validate()
 
     def validate(scores: np.ndarray) -> float:
-        values, shares = zip(
-            *((judge(scores[:, head]), weights[head]) for head, judge in judges), strict=True
-        )
-        return float(np.average(values, weights=shares))
+        """A task that is measured on few queries has less say, since its value is mostly noise."""
+        shares = [weights[head] * judge.n_queries**0.5 for head, judge in judges]
+        return float(np.average([judge(scores[:, head]) for head, judge in judges], weights=shares))
 
     return Tasks(
         losses, Balancer(given if isinstance(given, str) else weights, len(names)), fit.valid and validate
