@@ -32,6 +32,9 @@ proto: $(VENV)/.dev
 bench: $(VENV)/.bench .venv-lleaves/.ready
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.training $(if $(DATA),--data $(DATA))
+	$(BIN)/python -m benchmarks.neural_speed
+	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving_stress
 	$(BIN)/python -m benchmarks.letor_loading
 	$(BIN)/python -m benchmarks.click_loading
 	$(BIN)/python -m benchmarks.evaluation
@@ -42,6 +45,8 @@ bench: $(VENV)/.bench .venv-lleaves/.ready
 	$(BIN)/python -m benchmarks.experiment_live
 ifdef DATA
 	$(BIN)/python -m benchmarks.quality --data $(DATA)
+	$(BIN)/python -m benchmarks.methods --data $(DATA)
+	$(BIN)/python -m benchmarks.several_labels --data $(DATA)
 	$(BIN)/python -m benchmarks.feature_logging --data $(DATA)
 	$(BIN)/python -m benchmarks.click_debiasing --data $(DATA)
 endif

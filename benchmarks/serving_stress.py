@@ -1,13 +1,14 @@
 """Overload, inputs past the limits, start-up and idle cost, and memory over a million requests."""
 
 import argparse
+import gc
 import http.client
 import os
 import resource
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -118,19 +119,19 @@ def past_limits() -> Iterator[tuple[str, str, bytes]]:
 
 
 def limits(server: Server, request: bytes) -> None:
-    def over_grpc(content: bytes) -> object:
-        return server.call.future(content, timeout=30).code().name
+    def over_grpc(content: bytes) -> tuple[float, object]:
+        call = server.call.future(content, timeout=30)  # which first copies the message
+        return time.perf_counter(), call.code().name
 
-    def over_http(content: bytes) -> object:
-        connection = http.client.HTTPConnection(server.addresses["http"].removeprefix("http://"))
-        connection.request("POST", "/v1/rerank", content)
-        return connection.getresponse().status
+    def over_http(content: bytes) -> tuple[float, object]:
+        begun, address = time.perf_counter(), server.addresses["http"].removeprefix("http://")
+        (connection := http.client.HTTPConnection(address)).request("POST", "/v1/rerank", content)
+        return begun, connection.getresponse().status
 
     def row(interface: str, title: str, content: bytes) -> list[object]:
-        send: Callable[[bytes], object] = over_grpc if interface == "gRPC" else over_http
         times = []
         for _ in range(5):
-            begun, status = time.perf_counter(), send(content)
+            begun, status = (over_grpc if interface == "gRPC" else over_http)(content)
             times.append(1e3 * (time.perf_counter() - begun))
         return [interface, title, status, f"{np.median(times):.0f}", f"{max(times):.0f}"]
 
@@ -141,7 +142,7 @@ def limits(server: Server, request: bytes) -> None:
         ["Interface", "Input", "Answer", "Median, ms", "Longest, ms"], (row(*each) for each in past_limits())
     )
     growth = server.megabytes("VmHWM") - before
-    print(f"Memory peaked {growth:.0f} MiB higher. Then a call gave {over_grpc(request)}.")
+    print(f"Memory peaked {growth:.0f} MiB higher. Then a call gave {over_grpc(request)[1]}.")
 
 
 def endurance(folder: Path, model: TreeModel, rows: np.ndarray) -> None:
@@ -173,6 +174,7 @@ def main() -> None:
     model, rows = load_trees(prepared / "lightgbm.txt"), np.load(prepared / "rows.npy")
     requests = [request_for(each, model.feature_names) for each in np.split(rows, 200)]
     print(cpu_name())
+    gc.freeze()  # a full collection here would stall the schedule, and count against the server
     with tempfile.TemporaryDirectory() as scratch:
         if "overload" in parts:
             overload(Path(scratch), model, requests)

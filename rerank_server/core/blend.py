@@ -27,7 +27,7 @@ class BlendModel(Model):
         return f"a blend of {' and '.join(part.summary for _, part in self.parts)}"
 
     def _identity(self) -> Iterable[bytes]:
-        return (f"{weight!r} {part.version}".encode() for weight, part in self.parts)
+        return (each for weight, part in self.parts for each in (repr(weight).encode(), *part._identity()))
 
     def score(self, X: Any) -> np.ndarray:
         matrix = self._matrix(X)

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -47,7 +48,8 @@ class Model(ABC):
     @cached_property
     def version(self) -> str:
         """A short hash of all that decides a score."""
-        return hashlib.sha256(b"".join(self._identity())).hexdigest()[:12]
+        features = json.dumps(list(self.features.to_json().items()), sort_keys=True, default=str).encode()
+        return hashlib.sha256(b"".join([features, *self._identity()])).hexdigest()[:12]
 
     @abstractmethod
     def _identity(self) -> Iterable[bytes]: ...
@@ -86,6 +88,7 @@ class Model(ABC):
         """Return the model with other definitions of the same features."""
         changed = copy.copy(self)
         changed.features = features
+        vars(changed).pop("version", None)
         return changed
 
     def _matrix(self, X: Any) -> np.ndarray:

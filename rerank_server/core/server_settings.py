@@ -20,7 +20,7 @@ class ServerConfig(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str
     grpc_port: int = Field(50051, ge=0, le=65535)
     http_port: int | None = Field(None, ge=0, le=65535, description="Without it, there is no HTTP.")
     workers: int = Field(1, ge=1, le=256, description="Processes that share the ports.")
-    threads: int = Field(4, ge=1, le=1024, description="How many requests a worker scores at once.")
+    threads: int = Field(4, ge=1, le=1024, description="The most requests that a worker scores at once.")
     queue: int = Field(64, ge=0, le=100_000, description="How many more may wait; the rest are refused.")
     token: SecretStr | None = Field(None, description="Callers must send it as a bearer token.")
     tls: TlsConfig | None = None

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from rerank_server.core.cpus import usable_cpus
-from rerank_server.core.errors import DeadlineError
 from rerank_server.core.request import Ranking, RankRequest
 from rerank_server.core.server_settings import ServerConfig
 from rerank_server.reranker import Reranker
 from rerank_server.transport import screening
-from rerank_server.transport.admission import BoundedPool, SlowLane
+from rerank_server.transport.admission import SLOW_QUEUE, BoundedPool, Lane
 from rerank_server.transport.failures import Failure, failure_of
 from rerank_server.transport.telemetry import Counts, Telemetry
 
@@ -30,7 +29,8 @@ class _Generation(NamedTuple):
 class Service:
     def __init__(self, reranker: Reranker, settings: ServerConfig) -> None:
         self.settings, self._current = settings, _Generation(reranker, [])
-        self._slow = SlowLane(min(settings.threads, usable_cpus()))
+        self._slow = Lane(n_running := min(settings.threads, usable_cpus()), SLOW_QUEUE)
+        self._fast = Lane(n_running, settings.threads + self._slow.size)
         self.telemetry = Telemetry()
         screening.warm_up()
         # Slow requests hold a thread while they wait, so there are threads for all of them and the others.
@@ -38,7 +38,7 @@ class Service:
 
     @property
     def _capacity(self) -> int:
-        return self.settings.threads + self.settings.queue + self._slow.n_inside
+        return self.settings.threads + self.settings.queue + len(self._slow.inside)
 
     @property
     def versions(self) -> dict[str, str]:
@@ -54,13 +54,7 @@ class Service:
             request = decode()
             screening.screen_request(request)
             decoded, query_id = time.monotonic(), request.query_id
-            if decoded >= request.deadline:
-                raise DeadlineError("The deadline passed before the request's turn came.")
-            if reranker.is_slow(request):
-                with self._slow.turn(request.deadline):
-                    ranking = reranker.rank(request)
-            else:
-                ranking = reranker.rank(request)
+            ranking = (self._slow if reranker.is_slow(request) else self._fast).run(reranker.rank, request)
             ranked, reply = time.monotonic(), encode(ranking)
         except Exception as error:
             return self.fail(transport, error, query_id)

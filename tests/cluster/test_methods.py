@@ -61,8 +61,8 @@ def shop(opensearch, tmp_path_factory):
 
 def test_live_searches_rank_as_offline_and_beat_the_first_stage(shop):
     offline, live = (run_json("evaluate", *shop[1], *flags)["rankers"] for flags in ([], ["--live"]))
-    for name in METHODS:
-        assert live[name]["ndcg@10"] == pytest.approx(offline[name]["ndcg@10"], abs=1e-3)
+    for name in METHODS:  # the engine orders tied hits in its own way
+        assert live[name]["ndcg@10"] == pytest.approx(offline[name]["ndcg@10"], abs=5e-3)
         assert live[name]["ndcg@10"] > live["first_stage"]["ndcg@10"] + 0.1
 
 

@@ -59,14 +59,15 @@ def test_every_burst_is_cut_to_the_queue_and_health_checks_still_answer():
             held.release.clear()
 
 
-def test_a_request_that_expired_in_the_queue_is_never_scored():
+def test_a_request_that_expired_in_the_queue_is_never_scored(caplog):
     with (
         serving(Reranker(held := Held(is_slow=True)), threads=1) as address,
         grpc.insecure_channel(address) as channel,
     ):
         (first,) = burst(channel, 1)
         eventually(lambda: held.begun)
-        assert {call.code() for call in burst(channel, 5, timeout=0.2)} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+        assert {call.code() for call in burst(channel, 1, timeout=1)} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+        eventually(lambda: "deadline passed" in caplog.text)
         held.release.set()
         assert first.code() == OK
     assert held.begun == ["0"]

@@ -47,7 +47,7 @@ class NetworkModel(Model):
         return f"a network with the heads {', '.join(self.heads)}" if self.heads else "a network"
 
     def _identity(self) -> Iterable[bytes]:
-        yield from (repr((self.feature_names, self.heads)).encode(), self.graph)
+        yield from (repr(self.heads).encode(), self.graph)
         yield from (array.tobytes() for array in self.encoding.arrays.values())
 
     def score(self, X: Any) -> np.ndarray:

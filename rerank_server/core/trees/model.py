@@ -34,7 +34,7 @@ class TreeModel(Model):
 
     def _identity(self) -> Iterable[bytes]:
         forest = self.forest
-        yield repr((self.feature_names, forest.base, forest.rounds_to_float32)).encode()
+        yield repr((forest.base, forest.rounds_to_float32)).encode()
         yield from (array.tobytes() for array in (forest.nodes, forest.offsets, forest.categories))
 
     def score(self, X: Any) -> np.ndarray:
