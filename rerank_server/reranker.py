@@ -1,43 +1,33 @@
-"""Orders one search's candidates. The server, the evaluation and in-process callers all come here."""
+"""Picks a search's model and weights. The server, the evaluation and in-process callers all come here."""
 
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from rerank_server.config import Config, load_config
 from rerank_server.core.documents import build_request
-from rerank_server.core.errors import RerankError, UnknownModelError, located, suggest
+from rerank_server.core.errors import RerankError, located, suggest
 from rerank_server.core.events import Event, Fallback, read_events
 from rerank_server.core.phrases import QueryTypes
-from rerank_server.core.request import Explanation, Ranking, RankRequest
-from rerank_server.core.weights import check_weights, spell_weights
+from rerank_server.core.request import Ranking, RankRequest
+from rerank_server.core.weights import check_weights
 from rerank_server.experiments.arms import Arm, build_arms
-from rerank_server.experiments.assignment import stable_hash
-from rerank_server.experiments.experiment import MAX_SHOWN, Experiment, Visit
+from rerank_server.experiments.design import describe_design
+from rerank_server.experiments.experiment import Experiment
 from rerank_server.experiments.interleaving import team_draft
 from rerank_server.experiments.settings import ArmConfig
 from rerank_server.experiments.signals import Signals
 from rerank_server.experiments.ubi_follower import UbiFollower
 from rerank_server.objectives.blend import Blender
-from rerank_server.objectives.diversity import Likeness
-from rerank_server.scoring.cascade import CascadeScorer
+from rerank_server.ordering import Orderer, Recipe
 from rerank_server.scoring.first_stage import FIRST_STAGE, FirstStageScorer
-from rerank_server.scoring.scorer import Scorer, Scores
+from rerank_server.scoring.scorer import Scorer
 from rerank_server.scoring.sources import AnyModel, as_scorer
 
 DEFAULT_ARM = "default"
-
-
-class _Ordered(NamedTuple):
-    order: np.ndarray
-    scores: np.ndarray
-    notes: tuple[str, ...]
-    explanation: Explanation | None = None
-    parts: Explanation | None = None
 
 
 class Reranker:
@@ -61,21 +51,31 @@ class Reranker:
                 Path(models).resolve().name if isinstance(models, str | os.PathLike) else "model": models
             }
         self.models = {name: as_scorer(each) for name, each in models.items()}
-        self._scorers: dict[str, Scorer] = {**self.models, FIRST_STAGE: FirstStageScorer()}
-        self._default = next(iter(self._scorers))
+        scorers: dict[str, Scorer] = {**self.models, FIRST_STAGE: FirstStageScorer()}
         self._config = config = config or Config()
+        self._default = Recipe(next(iter(scorers)), config.weights or {})
         query_types = QueryTypes(config.query_types)
         self._blender = Blender(config.objectives, query_types)
+        self._orderer = Orderer(scorers, self._blender)
         self._arms = self._checked_arms(query_types)
         self._slow_arms = {
             name
             for name, arm in self._arms.items()
-            if any(self._scorers[each.model].is_slow for each in arm.teams or [arm])
+            if any(scorers[each.model].is_slow for each in arm.teams or [arm])
         }
         self.experiment: Experiment | None = None
         if config.experiment or config.events:
+            sections = {"objectives": config.objectives, "query_types": [*config.query_types.items()]}
+            versions = {name: scorer.version for name, scorer in scorers.items()}
+            design = config.experiment and describe_design(config.experiment, self._arms, versions, sections)
             self.experiment = Experiment(
-                config.experiment, self._arms, config.log, config.open_store, _follower(config), clock
+                config.experiment,
+                self._arms,
+                design or {},
+                config.log,
+                config.open_store,
+                _follower(config),
+                clock,
             )
 
     @classmethod
@@ -88,12 +88,12 @@ class Reranker:
         written = experiment.arms if experiment else {DEFAULT_ARM: ArmConfig(share=1, weights=config.weights)}
         signals = Signals(query_types, experiment.time_zone if experiment else None)
         with located(str(config.path)):
-            arms = build_arms(written, self._default, config.objectives.names, signals, config.resolve)
+            arms = build_arms(written, self._default.model, config.objectives.names, signals, config.resolve)
         for name, arm in arms.items():
             where = f"{config.path}, " + (f"experiment.arms.{name}." if experiment else "")
             predicted = [("contextual.model", choice.weights) for choice in arm.policy.choices]
             for key, weights in [*written[name].written_weights(), *predicted]:
-                self._blender.check(weights, self._scorer(arm.model).heads, where + key)
+                self._orderer.check(Recipe(arm.model, weights), where + key)
         return arms
 
     def rerank(
@@ -113,115 +113,42 @@ class Reranker:
             )
         if self.experiment:
             return self._rank_in_experiment(request, self.experiment)
-        model, weights = self._overridden(request, self._default, self._config.weights or {})
-        ordered = self._order(request, model, self._scorer(model).score(request), weights)
-        return self._ranking(
-            request, ordered, request.query_id or os.urandom(16).hex(), DEFAULT_ARM, model, weights
+        recipe, query_id = self._overridden(request, self._default), request.query_id or os.urandom(16).hex()
+        return self._orderer.ranking(
+            request, recipe, self._orderer.order(request, recipe), query_id, DEFAULT_ARM
         )
 
     def _rank_in_experiment(self, request: RankRequest, experiment: Experiment) -> Ranking:
-        started = time.perf_counter()
-        arm, choice, impression = visit = experiment.admit(request)
-        model, weights = arm.model, choice.weights
-        if impression.left_out:
+        visit, orderer = experiment.admit(request), self._orderer
+        arm, recipe, teams = visit.arm.name, Recipe(visit.arm.model, visit.choice.weights), visit.arm.teams
+        if visit.impression.left_out:
             if not request.arm:
-                impression.arm, model, weights = DEFAULT_ARM, self._default, self._config.weights or {}
-            model, weights = self._overridden(request, model, weights)
-            impression.weights = spell_weights(weights)
-        page = slice(request.offset, request.offset + min(request.size or MAX_SHOWN, MAX_SHOWN))
+                arm, recipe = DEFAULT_ARM, self._default
+            if not request.arm or request.model or request.weights:
+                recipe, teams = self._overridden(request, recipe), ()
         try:
             likeness = self._blender.likeness(request)
-            if arm.teams and (
-                not impression.left_out or (request.arm and not (request.model or request.weights))
-            ):
-                ordered, teams = self._interleave(request, visit, likeness)
-                impression.teams = teams[page]
+            if teams:
+                recipes = [Recipe(team.model, team.policy.choose(request, 0, 0)[0].weights) for team in teams]
+                ordered = orderer.interleave(request, recipes, visit.coins, likeness)
             else:
-                ordered = self._order(request, model, self._scorer(model).score(request), weights, likeness)
-        except Exception:  # or an arm that fails would be judged only on the searches that it could answer
-            impression.fallback = "server_error"
-            experiment.record(impression, list(request.ids[page]))
+                ordered = orderer.order(request, recipe, likeness)
+        except Exception:
+            experiment.record_failure(visit, request)
             raise
-        ranking = self._ranking(request, ordered, impression.query_id, impression.arm, model, weights)
-        shown, ids = ordered.order[page], request.ids
-        impression.model, impression.model_version = model, ranking.model_version
-        impression.ild = likeness.intra_list_distance(shown) if likeness else None
-        impression.latency_us = int((time.perf_counter() - started) * 10**6)
-        experiment.record(impression, [ids[position] for position in shown.tolist()])
+        ranking = orderer.ranking(request, recipe, ordered, visit.impression.query_id, arm)
+        ild = likeness.intra_list_distance(ordered.order[visit.page]) if likeness else None
+        experiment.record(visit, ranking, ordered.teams, ild)
         return ranking
 
-    def _overridden(
-        self, request: RankRequest, model: str, weights: Mapping[str, float]
-    ) -> tuple[str, Mapping[str, float]]:
+    def _overridden(self, request: RankRequest, recipe: Recipe) -> Recipe:
         """A model that is asked for by name gives its own order, unless weights are asked for too."""
         if request.model:
-            model, weights = request.model, {}
+            recipe = Recipe(request.model, {})
         if request.weights:
-            self._blender.check(request.weights, self._scorer(model).heads, "weights")
-            weights = check_weights(request.weights)
-        return model, weights
-
-    def _order(
-        self,
-        request: RankRequest,
-        model: str,
-        scores: Scores,
-        weights: Mapping[str, float],
-        likeness: Likeness | None = None,
-    ) -> _Ordered:
-        if not weights:
-            order = (-scores.values).argsort(kind="stable")
-            return _Ordered(order, scores.values[order], scores.notes, scores.explanation)
-        ranks_only = isinstance(self._scorers[model], CascadeScorer)
-        order, blended, parts, notes = self._blender.blend(
-            request, weights, scores.values, scores.heads, ranks_only=ranks_only, likeness=likeness
-        )
-        return _Ordered(order, blended, scores.notes + notes, scores.explanation, parts)
-
-    def _interleave(
-        self, request: RankRequest, visit: Visit, likeness: Likeness | None
-    ) -> tuple[_Ordered, str]:
-        teams, impression = visit.arm.teams, visit.impression
-        scores = {name: self._scorer(name).score(request) for name in {team.model for team in teams}}
-        first, second = (
-            self._order(
-                request,
-                team.model,
-                scores[team.model],
-                team.policy.choose(request, 0, 0)[0].weights,
-                likeness,
-            )
-            for team in teams
-        )
-        # Every page of a search tosses the same coins.
-        order, sides = team_draft(
-            first.order, second.order, stable_hash(f"{impression.key} {impression.user}")
-        )
-        falling = np.linspace(1, 0, len(order), endpoint=False, dtype=np.float32)
-        return _Ordered(order, falling, tuple(dict.fromkeys(first.notes + second.notes))), sides
-
-    def _ranking(
-        self,
-        request: RankRequest,
-        ordered: _Ordered,
-        query_id: str,
-        arm: str,
-        model: str,
-        weights: Mapping[str, float],
-    ) -> Ranking:
-        return Ranking(
-            order=ordered.order,
-            scores=ordered.scores,
-            candidate_ids=request.ids,
-            query_id=query_id,
-            arm=arm,
-            model=model,
-            model_version=self._scorers[model].version,
-            explanation=ordered.explanation,
-            weights=dict(weights),
-            parts=ordered.parts,
-            notes=ordered.notes,
-        )
+            self._orderer.check(Recipe(recipe.model, request.weights), "weights")
+            recipe = Recipe(recipe.model, check_weights(request.weights))
+        return recipe
 
     def send_events(self, events: Sequence[Mapping[str, Any]]) -> None:
         """Store UBI events, each a dict. They are on disk on return, and sending one twice is safe."""
@@ -247,7 +174,7 @@ class Reranker:
     def is_slow(self, request: RankRequest) -> bool:
         """Whether a model that may answer takes milliseconds."""
         if request.model or not self.experiment:
-            return self._scorer(request.model or self._default).is_slow
+            return self._orderer.scorer(request.model or self._default.model).is_slow
         if not self._slow_arms or request.arm:
             return request.arm in self._slow_arms
         return not request.user_id or self.experiment.arm_of(request.user_id).name in self._slow_arms
@@ -274,11 +201,6 @@ class Reranker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _scorer(self, name: str) -> Scorer:
-        if (scorer := self._scorers.get(name)) is None:
-            raise UnknownModelError(f'No model is named "{name[:100]}". {suggest(name[:100], self._scorers)}')
-        return scorer
 
 
 def _follower(config: Config) -> UbiFollower | None:

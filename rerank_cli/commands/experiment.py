@@ -43,7 +43,7 @@ def report(
     """Compare the arms, and give a verdict. It is safe to look as often as you like.
 
     Args:
-        phase: By default the latest. Each change to the arms or their shares starts one.
+        phase: By default the latest. A change to the shares, arms, models or objectives starts one.
         weights: Untried weights to estimate from a bandit's log, as in relevance=0.6,freshness=0.4.
     """
     from rerank_server.config import load_config
@@ -80,6 +80,7 @@ def simulate(
 
     from rerank_server.config import load_config
     from rerank_server.core.errors import RerankError
+    from rerank_server.experiments.sqlite_store import key_path
     from rerank_trainer.experiments.analysis import analyse
     from rerank_trainer.experiments.candidates import fetch_searches, generate_searches
     from rerank_trainer.experiments.rehearsal import StandIn, audience_for, rehearse
@@ -99,6 +100,7 @@ def simulate(
     with tempfile.TemporaryDirectory() as folder, progress_bar("Simulating searches", searches) as advance:
         events = settings.log.model_copy(update={"store": Path(folder) / "events.db"})
         settings = settings.model_copy(update={"events": events})
+        key_path(events.store).write_text(f"{seed:032}")  # the bandit's draws depend on it
         audience = audience_for(settings, graded, users, rng)
         rehearse(
             settings,
@@ -240,6 +242,8 @@ def _print_bandit(name: str, bandit: Mapping[str, Any]) -> None:
         for cell in bandit["contexts"][:MOST_CONTEXTS_SHOWN]
     ]
     print_table(("Context", "Best choice", "Served", "Reward"), rows, numeric_from=2)
+    if bandit["n_anonymous"]:
+        say(wording.unlearned(bandit))
     if bandit["off_policy"]:
         say(f"\n{wording.OFF_POLICY}")
         estimates = [

@@ -5,7 +5,7 @@ The table of owners is in the store. When shares change, only the buckets that a
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 import numpy as np
@@ -16,12 +16,12 @@ N_BUCKETS = 10_000
 
 
 class Phase(msgspec.Struct):
-    """A stretch of time with one design. `design` is a hash of the arms' settings, shares apart."""
+    """A stretch of time with one design, whose `parts` are as `describe_design` gives them."""
 
     number: int
     started_ms: int
     shares: dict[str, float]
-    design: str
+    parts: dict[str, str] = {}
 
 
 class Split(msgspec.Struct):
@@ -36,30 +36,35 @@ class Split(msgspec.Struct):
         return [names[owner] for owner in self.owners]
 
 
-def stable_hash(text: str) -> int:
+def stable_hash(text: str, secret: bytes = b"") -> int:
     """Return 63 bits that are the same in every process, and unrelated for related texts."""
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+    return int.from_bytes(hashlib.blake2b(secret + text.encode(), digest_size=8).digest()) >> 1
 
 
 def read_split(store: EventStore, experiment: str) -> Split | None:
     return store.snapshot(f"split/{experiment}").decoded(Split)
 
 
-def enter_phase(
-    store: EventStore, experiment: str, shares: Mapping[str, float], design: str, now_ms: int
+def plan_phase(
+    stored: Split | None, experiment: str, shares: Mapping[str, float], parts: dict[str, str], now_ms: int
 ) -> Split:
-    """Return the stored split, after starting a new phase if the shares or the design have changed."""
-    quotas = _quotas(shares)
+    """Return `stored` itself, or a split with one more phase if the shares or the design have changed."""
+    quotas, phases = _quotas(shares), stored.phases if stored else []
     exact = {name: quota / N_BUCKETS for name, quota in quotas.items()}
+    if stored and (phases[-1].shares, phases[-1].parts) == (exact, parts):
+        return stored
+    owners = _allot(experiment, quotas, stored.arms_by_bucket() if stored else None)
+    return Split(FORMAT_VERSION, [*phases, Phase(len(phases) + 1, now_ms, exact, parts)], owners)
+
+
+def enter_phase(store: EventStore, experiment: str, plan: Callable[[Split | None], Split]) -> Split:
+    """Store what `plan` makes of the stored split, and return it."""
     while True:
         snapshot = store.snapshot(f"split/{experiment}")
-        stored = snapshot.decoded(Split)
-        phases = stored.phases if stored else []
-        if stored and (phases[-1].shares, phases[-1].design) == (exact, design):
-            return stored
-        owners = _allot(experiment, quotas, stored.arms_by_bucket() if stored else None)
-        split = Split(FORMAT_VERSION, [*phases, Phase(len(phases) + 1, now_ms, exact, design)], owners)
-        if store.publish(f"split/{experiment}", msgspec.json.encode(split), snapshot.revision):
+        split = plan(stored := snapshot.decoded(Split))
+        if split is stored or store.publish(
+            f"split/{experiment}", msgspec.json.encode(split), snapshot.revision
+        ):
             return split
 
 

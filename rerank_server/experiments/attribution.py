@@ -1,7 +1,7 @@
 """Joins events to the pages that users saw, and gives each search one reward.
 
 The learner and the report both come here. Nothing depends on the order of the events. This module loads
-Polars, so a server imports it only once it has something to learn.
+Polars, so only a server with a bandit imports it.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -4,20 +4,27 @@ import atexit
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import msgspec
-
 from rerank_server.core.errors import RerankError
 from rerank_server.core.events import MAX_ID_CHARACTERS, Event, Fallback
 from rerank_server.core.phrases import MAX_QUERY_CHARACTERS
-from rerank_server.core.request import RankRequest
+from rerank_server.core.request import Ranking, RankRequest
+from rerank_server.core.weights import spell_weights
 from rerank_server.experiments.arms import Arm
-from rerank_server.experiments.assignment import N_BUCKETS, enter_phase, stable_hash
+from rerank_server.experiments.assignment import (
+    N_BUCKETS,
+    Split,
+    enter_phase,
+    plan_phase,
+    read_split,
+    stable_hash,
+)
 from rerank_server.experiments.chores import Chore, keep_doing
-from rerank_server.experiments.learner import Learner
+from rerank_server.experiments.first_pages import FirstPages
 from rerank_server.experiments.log import ImpressionLog
 from rerank_server.experiments.policies import BanditPolicy, Choice
 from rerank_server.experiments.settings import EventsConfig, ExperimentConfig
@@ -25,10 +32,9 @@ from rerank_server.experiments.sqlite_store import now_ms
 from rerank_server.experiments.store import EventStore, Impression, StoreError
 from rerank_server.experiments.ubi_follower import UbiFollower
 
-# A later page keeps its first page's weights for this long. A first page that is asked for again keeps them
-# for the reward window, or for the second figure if that is longer.
-SEARCH_MS, LEAST_REPEAT_MS = 30 * 60_000, 5000
-MAX_REMEMBERED, MAX_SHOWN = 20_000, 1000
+# A first page that is asked for again keeps its weights for the reward window, or for this if it is longer.
+LEAST_REPEAT_MS = 5000
+MAX_SHOWN = 1000
 EXPIRE_EVERY_MS = 3_600_000
 
 _log = logging.getLogger(__name__)
@@ -40,6 +46,13 @@ class Visit(NamedTuple):
     arm: Arm
     choice: Choice
     impression: Impression
+    page: slice
+    started: float
+
+    @property
+    def coins(self) -> int:
+        """For interleaving. Every page of a search tosses the same ones."""
+        return stable_hash(f"{self.impression.key} {self.impression.user}")
 
 
 class Experiment:
@@ -48,6 +61,7 @@ class Experiment:
     Nothing is opened or started before the first use, so building one to check a config changes nothing.
 
     Args:
+        design: As `describe_design` gives it.
         clock: A simulation's. No thread is started then, and the caller calls `catch_up`.
     """
 
@@ -55,6 +69,7 @@ class Experiment:
         self,
         config: ExperimentConfig | None,
         arms: Mapping[str, Arm],
+        design: Mapping[str, str],
         events: EventsConfig,
         open_store: Callable[[Callable[[], int]], EventStore],
         follower: UbiFollower | None = None,
@@ -65,8 +80,8 @@ class Experiment:
         self._clock, self._has_threads = clock or now_ms, clock is None
         self._splits_anonymous = not config or config.anonymous == "split"
         self._by_bucket: list[Arm] = []
-        self._recent: dict[int, Impression] = {}
-        self._less_recent: dict[int, Impression] = {}
+        self._design, self._phase = design, 0
+        self._plan: Callable[[Split | None], Split] | None = None
         self._threads: list[threading.Thread] = []
         self._lock, self._stopping = threading.Lock(), threading.Event()
 
@@ -75,14 +90,10 @@ class Experiment:
             if self._by_bucket:
                 return
             self._store = store = self._open_store(self._clock)
-            self._log, self._phase, owners = (
-                ImpressionLog(store, self._clock),
-                0,
-                [*self.arms][:1] * N_BUCKETS,
-            )
-            if config := self._config:
-                shares = {name: arm.share for name, arm in config.arms.items()}
-                split = enter_phase(store, config.name, shares, _design(config), self._clock())
+            self._secret, self._first_pages = store.secret(), FirstPages(store)
+            self._log, owners = ImpressionLog(store, self._clock, self._stamp), [*self.arms][:1] * N_BUCKETS
+            if self._config:
+                split = self._planned_split(self._config)
                 self._phase, owners = split.phases[-1].number, split.arms_by_bucket()
             self._chores = self._list_chores()
             if self._has_threads:
@@ -98,6 +109,30 @@ class Experiment:
                 atexit.register(self.close)
             self._by_bucket = [self.arms[name] for name in owners]
 
+    def _planned_split(self, config: ExperimentConfig) -> Split:
+        """A later phase is stored with its first search. So a server that never answers, as when a reload is
+        called off or its port is taken, does not cut the running phase short."""
+        plan = partial(
+            plan_phase,
+            experiment=config.name,
+            shares={name: arm.share for name, arm in config.arms.items()},
+            # Under another key, a returning user would count as a second one.
+            parts={**self._design, "the log's key": f"{stable_hash('', self._secret):x}"},
+            now_ms=self._clock(),
+        )
+        stored = read_split(self._store, config.name) or enter_phase(self._store, config.name, plan)
+        if (split := plan(stored)) is not stored:
+            self._plan = plan
+        return split
+
+    def _stamp(self, batch: list[Impression]) -> None:
+        if self._plan and not all(each.left_out for each in batch):
+            split = enter_phase(self._store, self._name, self._plan)
+            self._by_bucket = [self.arms[name] for name in split.arms_by_bucket()]
+            self._phase, self._plan = split.phases[-1].number, None
+        for impression in batch:
+            impression.phase = self._phase
+
     def _list_chores(self) -> list[Chore]:
         store, clock, events = self._store, self._clock, self._events
         chores = [
@@ -109,17 +144,24 @@ class Experiment:
             )
         for name, arm in self.arms.items():
             if isinstance(policy := arm.policy, BanditPolicy):
-                choices = [choice.weights for choice in policy.choices]
-                learner = Learner(self._name, name, policy.config, choices, events)
-                policy.adopt(learner.latest(store))
-                chores.append(Chore(partial(self._teach, learner, policy), policy.config.update_every // 4))
+                chores.append(self._teaching(name, policy))
         return chores
 
-    def _teach(self, learner: Learner, policy: BanditPolicy) -> bool:
-        try:
-            return learner.update(self._store, self._clock())
-        finally:
-            policy.adopt(learner.latest(self._store))
+    def _teaching(self, arm: str, policy: BanditPolicy) -> Chore:
+        # Polars is loaded here: only for a bandit, and before any search can wait for it.
+        from rerank_server.experiments.learner import Learner
+
+        choices = [choice.weights for choice in policy.choices]
+        learner = Learner(self._name, arm, policy.config, choices, self._events)
+        policy.adopt(learner.latest(self._store))
+
+        def teach() -> bool:
+            try:
+                return learner.update(self._store, self._clock())
+            finally:
+                policy.adopt(learner.latest(self._store))
+
+        return Chore(teach, policy.config.update_every // 4)
 
     def catch_up(self) -> None:
         """Do now what the threads would."""
@@ -136,23 +178,22 @@ class Experiment:
 
     def admit(self, request: RankRequest) -> Visit:
         """An arm that the request names must exist."""
+        started = time.perf_counter()
         time_ms, user_id, query = self._clock(), request.user_id, request.query[:MAX_QUERY_CHARACTERS]
         query_id = request.query_id or os.urandom(16).hex()
         if len(query_id) > MAX_ID_CHARACTERS:
             raise RerankError(f"`query_id` may have {MAX_ID_CHARACTERS} characters.")
-        user, key = stable_hash(user_id or query_id), stable_hash(f"{self._name}\0{user_id}\0{query}")
-        arm = self.arm_of(user_id or query_id)
-        arm = self.arms.get(request.arm, arm)
+        arm = self.arms.get(request.arm, self.arm_of(user_id or query_id))
+        user = stable_hash(user_id or query_id, self._secret)
+        key, pages = stable_hash(f"{self._name}\0{user_id}\0{query}", self._secret), self._first_pages
         left_out = bool(
             request.arm or request.model or request.weights or not (user_id or self._splits_anonymous)
         )
-        impression = Impression(
-            query_id, time_ms, user, key, query, not user_id, "", left_out, self._name, self._phase
-        )
+        impression = Impression(query_id, time_ms, user, key, query, not user_id, "", left_out, self._name)
         first = None
         if request.offset and not left_out:
             # Without a user, the best sign of one search is one query id, and the next best is one text.
-            first = (None if user_id else self._first_page(user, time_ms)) or self._first_page(key, time_ms)
+            first = (None if user_id else pages.find(user, time_ms)) or pages.find(key, time_ms)
         if first and not user_id and first.arm in self.arms:
             arm, impression.user = self.arms[first.arm], first.user
         impression.arm, impression.offset, policy = arm.name, request.offset, arm.policy
@@ -164,7 +205,7 @@ class Experiment:
             draw = stable_hash(f"{key} {user} {(time_ms + user) // repeat_ms}") / 2**63
         choice, impression.probability, impression.context = policy.choose(request, user, draw)
         if isinstance(policy, BanditPolicy) and not (first or left_out):
-            known = self._remembered(key)
+            known = pages.remembered(key)
             if known and (known.user, known.context) == (user, impression.context):
                 first = known if time_ms - known.time_ms < repeat_ms else None
         if first and first.arm == arm.name:
@@ -173,33 +214,25 @@ class Experiment:
                 choice, impression.probability, impression.context = kept[0], first.probability, first.context
         impression.weights = choice.spelling
         if not (first or left_out):
-            self._remember(impression)
-        return Visit(arm, choice, impression)
+            pages.remember(impression)
+        page = slice(request.offset, request.offset + min(request.size or MAX_SHOWN, MAX_SHOWN))
+        return Visit(arm, choice, impression, page, started)
 
-    def _remembered(self, key: int) -> Impression | None:
-        return self._recent.get(key) or self._less_recent.get(key)
+    def record(self, visit: Visit, ranking: Ranking, teams: str, ild: float | None) -> None:
+        impression, ids = visit.impression, ranking.candidate_ids
+        if impression.left_out:
+            impression.arm, impression.weights = ranking.arm, spell_weights(ranking.weights)
+        impression.model, impression.model_version = ranking.model, ranking.model_version
+        impression.teams, impression.ild = teams[visit.page], ild
+        impression.latency_us = int((time.perf_counter() - visit.started) * 10**6)
+        self._record(impression, [ids[position] for position in ranking.order[visit.page].tolist()])
 
-    def _remember(self, impression: Impression) -> None:
-        self._recent[impression.key] = impression = msgspec.structs.replace(
-            impression, query=""
-        )  # a small copy
-        if impression.anonymous:
-            self._recent[impression.user] = impression
-        if len(self._recent) > MAX_REMEMBERED // 2:
-            self._less_recent, self._recent = self._recent, {}
+    def record_failure(self, visit: Visit, request: RankRequest) -> None:
+        """Or an arm that fails would be judged only on the searches that it could answer."""
+        visit.impression.fallback = "server_error"
+        self._record(visit.impression, list(request.ids[visit.page]))
 
-    def _first_page(self, key: int, time_ms: int) -> Impression | None:
-        """Another worker may have served it, and this one may not have stored it yet."""
-        try:
-            stored = self._store.first_page(key)
-        except StoreError:
-            stored = None
-        found = [
-            each for each in (self._remembered(key), stored) if each and time_ms - each.time_ms < SEARCH_MS
-        ]
-        return max(found, key=lambda each: each.time_ms, default=None)
-
-    def record(self, impression: Impression, shown: list[str]) -> None:
+    def _record(self, impression: Impression, shown: list[str]) -> None:
         if len("".join(shown)) > MAX_ID_CHARACTERS:
             shown = [doc[:MAX_ID_CHARACTERS] for doc in shown]
         impression.shown = shown
@@ -222,11 +255,11 @@ class Experiment:
                 impression = self.admit(request).impression
             except RerankError:  # it was refused for its query id
                 continue
-            self._recent.pop(impression.key, None)
+            self._first_pages.forget(impression.key)
             impression.time_ms = max(impression.time_ms - age_ms, 0)
             impression.latency_us = int(waited_ms * 1000) if 0 <= waited_ms < 10**6 else 0
             impression.fallback, impression.weights = reason or "unknown", ""
-            self.record(impression, list(request.ids[:MAX_SHOWN]))
+            self._record(impression, list(request.ids[:MAX_SHOWN]))
         self._log.count_lost(n_lost)
         self._log.flush()
 
@@ -244,12 +277,3 @@ class Experiment:
         except StoreError as error:
             _log.error("%s The last impressions are lost.", error)
         self._store.close()
-
-
-def _design(config: ExperimentConfig) -> str:
-    """Settings at their defaults are left out, so that an upgrade starts no phase."""
-    arms = sorted(
-        (name, arm.model_dump_json(exclude={"share"}, exclude_defaults=True))
-        for name, arm in config.arms.items()
-    )
-    return f"{stable_hash(repr(arms)):x}"

@@ -9,16 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 import numpy as np
+import polars as pl
 
 from rerank_server.core.weights import spell_weights
 from rerank_server.experiments.assignment import stable_hash
+from rerank_server.experiments.attribution import CONTEXT_PREFIX, attribute, read_events, read_pages
 from rerank_server.experiments.evidence import Context, Evidence
 from rerank_server.experiments.history import UserHistory
 from rerank_server.experiments.posterior import believe, kinship
 from rerank_server.experiments.settings import USER_HISTORY, BanditConfig, EventsConfig
 from rerank_server.experiments.snapshot import PolicySnapshot
 from rerank_server.experiments.store import FORMAT_VERSION, Batch, EventStore
-from rerank_server.experiments.voting import Round
+from rerank_server.experiments.voting import Round, Turnout
 
 # A backlog is learned in steps of this size. One that is older than some half-lives is not worth reading.
 STEP_BYTES, N_HALF_LIVES = 2**26, 4
@@ -27,6 +29,7 @@ STEP_BYTES, N_HALF_LIVES = 2**26, 4
 class _Memory(msgspec.Struct):
     evidence: list[tuple[Context, list[list[list[float]]]]] = []
     round: Round = msgspec.field(default_factory=Round)
+    turnout: Turnout = msgspec.field(default_factory=Turnout)
 
 
 class Learner:
@@ -68,11 +71,8 @@ class Learner:
         new.updated_ms = old.updated_ms if has_more else now_ms
         return store.publish(self._name, msgspec.json.encode(new), revision) and has_more
 
-    def _learn(self, store: EventStore, old: PolicySnapshot, ripe: list[Batch]) -> PolicySnapshot:
-        import polars as pl
-
-        from rerank_server.experiments.attribution import CONTEXT_PREFIX, attribute, read_events, read_pages
-
+    def _searches(self, store: EventStore, ripe: list[Batch]) -> pl.DataFrame:
+        """Return the arm's searches, each with its `reward` and the position of its `choice`."""
         config, until_ms = self._config, ripe[-1].stored_ms
         window_ms, in_arm = config.reward_window, (pl.col("arm") == self._arm)
         # What came since matters where it adds a page to a ripe search, or says that its reply was not shown.
@@ -91,7 +91,7 @@ class Learner:
             .cast(pl.String)
             .replace_strict(self._spellings, range(len(self._spellings)), default=None)
         )
-        searches = (
+        return (
             attribute(pages, read_events(stored, self._events), self._events, window_ms)
             .searches.filter(
                 pl.col("experiment") == self._experiment, ~pl.col("left_out"), pl.col("fallback").is_null()
@@ -100,19 +100,30 @@ class Learner:
             .drop_nulls("choice")
         )
 
+    def _contexts(self, searches: pl.DataFrame) -> list[Context]:
+        columns = [searches[CONTEXT_PREFIX + key].to_list() for key in self._config.context]
+        return list(zip(*columns, strict=True)) if columns else [()] * searches.height
+
+    def _learn(self, store: EventStore, old: PolicySnapshot, ripe: list[Batch]) -> PolicySnapshot:
+        config, until_ms, searches = self._config, ripe[-1].stored_ms, self._searches(store, ripe)
         memory, history = msgspec.json.decode(old.memory, type=_Memory), old.history
-        counted = searches.filter(
-            pl.Series(memory.round.admit(searches["user"].to_list(), until_ms), dtype=pl.Boolean)
+        named, anonymous = (searches.filter(pl.col("anonymous") == each) for each in (False, True))
+        voted = named.filter(
+            pl.Series(memory.round.admit(named["user"].to_list(), until_ms), dtype=pl.Boolean)
         )
+        has_enough = memory.turnout.add(self._contexts(voted), until_ms)
+        is_needed = [config.trust_anonymous or each not in has_enough for each in self._contexts(anonymous)]
+        counted = pl.concat([voted, anonymous.filter(pl.Series(is_needed, dtype=pl.Boolean))])
+
         evidence = Evidence(len(self._spellings), {key: np.array(blocks) for key, blocks in memory.evidence})
         evidence.fade(0.5 ** ((until_ms - old.learned_until_ms) / config.half_life))
-        columns = [counted[CONTEXT_PREFIX + key].to_list() for key in config.context]
-        contexts = list(zip(*columns, strict=True)) if columns else [()] * counted.height
-        n_changes = evidence.add(contexts, counted["choice"].to_numpy(), counted["reward"].to_numpy())
+        n_changes = evidence.add(
+            self._contexts(counted), counted["choice"].to_numpy(), counted["reward"].to_numpy()
+        )
         memory.evidence = [(key, blocks.round(4).tolist()) for key, blocks in evidence.blocks.items()]
         if USER_HISTORY in config.context:
             kind = 1 + (pl.col("n_clicks") > 0).cast(pl.Int64) + (pl.col("cart") | pl.col("purchase"))
-            users = searches.filter(~pl.col("anonymous")).group_by("user").agg(kind=kind.max())
+            users = named.group_by("user").agg(kind=kind.max())
             history = UserHistory(history).packed_with(users["user"].to_numpy(), users["kind"].to_numpy())
         cells, chances = believe(evidence, self._kinship, np.random.default_rng(until_ms))
         return PolicySnapshot(
@@ -122,7 +133,8 @@ class Learner:
             history,
             learned_until_ms=until_ms,
             n_searches=old.n_searches + counted.height,
-            n_capped=old.n_capped + searches.height - counted.height,
+            n_capped=old.n_capped + named.height - voted.height,
+            n_anonymous=old.n_anonymous + is_needed.count(False),
             n_changes=old.n_changes + n_changes,
             memory=msgspec.Raw(msgspec.json.encode(memory)),
         )

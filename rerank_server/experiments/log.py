@@ -14,10 +14,19 @@ _log = logging.getLogger(__name__)
 
 
 class ImpressionLog:
-    """While the store fails, impressions wait here. Those past the limit are dropped, and counted in it."""
+    """While the store fails, impressions wait here. Those past the limit are dropped, and counted in it.
 
-    def __init__(self, store: EventStore, clock: Callable[[], int]) -> None:
-        self._store, self._clock = store, clock
+    Args:
+        prepare: Sees each batch before it is written.
+    """
+
+    def __init__(
+        self,
+        store: EventStore,
+        clock: Callable[[], int],
+        prepare: Callable[[list[Impression]], None] = lambda batch: None,
+    ) -> None:
+        self._store, self._clock, self._prepare = store, clock, prepare
         self._waiting: deque[Impression] = deque()
         self._batch: list[Impression] = []
         self._n_lost = self._n_bytes = 0
@@ -45,6 +54,7 @@ class ImpressionLog:
                 if not self._batch:
                     self._batch = [self._waiting.popleft() for _ in range(min(n_left, BATCH_SIZE))]
                     n_left -= len(self._batch)
+                self._prepare(self._batch)
                 self._store.add_impressions(self._batch)
                 self._batch = []
             # Counted afresh, since threads that add at once may lose each other's sums.

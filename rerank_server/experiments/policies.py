@@ -55,7 +55,7 @@ class ContextualPolicy:
         weights: Mapping[str, float] | None,
         signals: Signals,
     ) -> None:
-        self._model, self._signals = model, signals
+        self.model, self._signals = model, signals
         self._rules = [
             (
                 [(name, set(values)) for name, values in rule.when.items() if name != "query"],
@@ -77,7 +77,7 @@ class ContextualPolicy:
             ):
                 return choice, 1.0, found
         return (
-            self._otherwise[self._model.best_choice(request.query, found) if self._model else 0],
+            self._otherwise[self.model.best_choice(request.query, found) if self.model else 0],
             1.0,
             found,
         )

@@ -82,6 +82,7 @@ class BanditConfig(Section):
         0.02, gt=0, le=1, description="The share of searches spread evenly over the choices."
     )
     half_life: Milliseconds = Field(14 * DAY_MS, description="The age at which evidence counts half.")
+    trust_anonymous: bool = Field(False, description="Always learn from searches without a user id.")
 
     @model_validator(mode="after")
     def _has_distinct_parts(self) -> Self:
@@ -145,6 +146,7 @@ class ExperimentConfig(Section):
     baseline: Name | None = Field(None, description="The first arm by default.")
     metric: Metric = Field("reward", description="What the verdict goes by.")
     anonymous: Literal["split", "leave_out"] = Field("split", description="For searches without a user id.")
+    retraining: Literal["new_phase", "same_phase"] = Field("new_phase", description="What a new model does.")
     time_zone: Annotated[str, AfterValidator(_known_zone)] | None = Field(None, description="UTC by default.")
 
     @model_validator(mode="after")

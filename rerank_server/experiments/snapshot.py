@@ -31,6 +31,7 @@ class PolicySnapshot(msgspec.Struct):
         history: A packed `UserHistory`.
         learned_until_ms: Impressions stored up to this time have been learned from.
         n_searches, n_capped: How many taught it, and how many more were past their user's votes.
+        n_anonymous: How many more had no user id, in a context that has enough searches with one.
         n_changes: How often a context's rewards shifted so plainly that its past was dropped.
         memory: The learner's own state, which workers leave unparsed.
     """
@@ -43,6 +44,7 @@ class PolicySnapshot(msgspec.Struct):
     learned_until_ms: int = -1
     n_searches: int = 0
     n_capped: int = 0
+    n_anonymous: int = 0
     n_changes: int = 0
     memory: msgspec.Raw = msgspec.Raw(b"{}")
 

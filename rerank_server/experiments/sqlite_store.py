@@ -4,6 +4,8 @@ A row holds one write's records as JSON Lines. That costs a worker about a micro
 report hand whole rows to a parser.
 """
 
+import os
+import secrets
 import sqlite3
 import threading
 import time
@@ -28,6 +30,7 @@ from rerank_server.experiments.store import (
 
 _APPLICATION_ID = int.from_bytes(b"RRnk")
 _BUSY_SECONDS, _FIRST_PAGE_MS, _BATCHES_AT_ONCE = 10, 3_600_000, 200
+_KEY_BYTES = 16
 _SCHEMA = (
     *(
         f"CREATE TABLE {kind} (id INTEGER PRIMARY KEY, stored_ms INTEGER, lines BLOB)"
@@ -84,7 +87,20 @@ class SqliteStore:
                     raise
                 time.sleep(0.01)
         self._writer.execute("PRAGMA synchronous = FULL")
+        self._writer.execute("PRAGMA secure_delete = ON")  # or expired queries would stay in free pages
         self._writer.execute(f"PRAGMA journal_size_limit = {2**26}")
+
+    def secret(self) -> bytes:
+        """It has a file of its own, so that a copy of the log gives no way to test guesses at an id."""
+        path = key_path(self.path)
+        with self._explained():
+            if not path.exists():
+                with self._writing():  # one worker at a time
+                    if not path.exists():
+                        _write_key(path)
+            if len(secret := path.read_bytes().strip()) < 2 * _KEY_BYTES:
+                raise StoreError(f"{path} is cut short. Restore it, or delete it to start a new phase.")
+            return secret
 
     def add_impressions(self, impressions: Sequence[Impression]) -> None:
         keys = msgspec.json.encode([key for each in impressions for key in _keys(each)]).decode()
@@ -178,6 +194,19 @@ class SqliteStore:
             raise StoreError(
                 f"Cannot use the event log {self.path}: {cause}. Check the disk, and events.store."
             ) from error
+
+
+def key_path(log: Path) -> Path:
+    return log.with_name(f"{log.name}-key")
+
+
+def _write_key(path: Path) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    draft.touch(0o600)
+    with draft.open("w") as file:
+        print(secrets.token_hex(_KEY_BYTES), file=file, flush=True)
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def _keys(impression: Impression) -> tuple[int, ...]:

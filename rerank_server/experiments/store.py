@@ -24,8 +24,8 @@ class Impression(msgspec.Struct, omit_defaults=True, gc=False):
     """One page of results, as the user saw it.
 
     Attributes:
-        user: A hash of the user's id, or of the query id if the search is `anonymous`.
-        key: A hash of user and query, by which a later page finds its first.
+        user: A keyed hash of the user's id, or of the query id if the search is `anonymous`.
+        key: A keyed hash of user and query, by which a later page finds its first.
         page_of: On a later page, the first one's query id.
         left_out: The request chose its own model, arm or weights.
         weights: As `spell_weights` gives them.
@@ -87,6 +87,9 @@ class Snapshot(NamedTuple):
 
 class EventStore(Protocol):
     """Shared by threads and processes. A write is durable on return, and a failure is a `StoreError`."""
+
+    def secret(self) -> bytes:
+        """Return the key that hides users' ids. All writers get the same one, and the records lack it."""
 
     def add_impressions(self, impressions: Sequence[Impression]) -> None: ...
 

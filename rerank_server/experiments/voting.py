@@ -3,15 +3,22 @@
 Searches are counted in rounds, and a user has VOTES in each. A round ends when most of its users have come
 back, so an ordinary user seldom runs out, however small or large the audience. Whether a search counts never
 depends on its reward.
+
+Searches without a user id could all be one robot's, so they count only in a context that has too few others.
 """
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import msgspec
 
 from rerank_server.core.settings import DAY_MS
+from rerank_server.experiments.evidence import MAX_CONTEXTS, Context
 
 VOTES, LEAST_RETURNING, MOST_VOTERS = 5, 10, 20_000
+# About this many counted searches a day are enough for a context to learn from.
+ENOUGH_NAMED = 50
 
 
 class Round(msgspec.Struct):
@@ -30,3 +37,20 @@ class Round(msgspec.Struct):
             self.n_returning += n_votes == 2
             admitted.append(n_votes <= VOTES)
         return admitted
+
+
+class Turnout(msgspec.Struct):
+    """Each context's counted searches with a user id, over about a day."""
+
+    updated_ms: int = 0
+    counts: list[tuple[Context, float]] = []
+
+    def add(self, contexts: Sequence[Context], now_ms: int) -> set[Context]:
+        """Return the contexts that have enough."""
+        fading = math.exp(-max(now_ms - self.updated_ms, 0) / DAY_MS)
+        counts = defaultdict[Context, float](float, Counter(contexts))
+        for context, count in self.counts:
+            counts[context] += count * fading
+        self.updated_ms = now_ms
+        self.counts = sorted(counts.items(), key=lambda each: -each[1])[:MAX_CONTEXTS]
+        return {context for context, count in self.counts if count >= ENOUGH_NAMED}

@@ -8,9 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from rerank_server.experiments.assignment import N_BUCKETS, enter_phase, read_split
-from rerank_server.experiments.sqlite_store import SqliteStore
-from tests.experiments.world import FRESH, World, write_config
+from rerank_server import Reranker
+from rerank_server.config import load_config
+from rerank_server.experiments.assignment import N_BUCKETS, plan_phase, read_split
+from rerank_server.experiments.weight_model import WeightModel
+from rerank_trainer.experiments.analysis import analyse
+from rerank_trainer.experiments.rehearsal import StandIn
+from tests.experiments.world import DOCUMENTS, FRESH, OBJECTIVES, RELEVANT, World, write_config
 
 USERS = [f"user-{n}" for n in range(6000)]
 
@@ -47,16 +51,15 @@ def test_another_process_with_another_store_and_order_of_arms_agrees(tmp_path):
         max_size=4,
     )
 )
-def test_a_ramp_moves_only_what_the_shrinking_arms_give_up(tmp_path_factory, ramps):
-    store, before = SqliteStore(tmp_path_factory.mktemp("ramp") / "events.db"), None
+def test_a_ramp_moves_only_what_the_shrinking_arms_give_up(ramps):
+    split = before = None
     for shares in ramps:
-        after = enter_phase(store, "e", shares, "", 0).arms_by_bucket()
+        after = (split := plan_phase(split, "e", shares, {}, 0)).arms_by_bucket()
         for name, share in shares.items():
             assert abs(after.count(name) - N_BUCKETS * share / sum(shares.values())) <= 1
         if before:
             assert sum(map(str.__ne__, before, after)) == (Counter(before) - Counter(after)).total()
         before = after
-    store.close()
 
 
 def test_a_ramp_on_an_empty_store_still_keeps_nearly_everyone_else(tmp_path):
@@ -76,6 +79,52 @@ def test_a_phase_starts_when_shares_or_arms_change_and_not_at_a_restart(tmp_path
         0.5,
         0.5,
     ]
+
+
+def changes_after(folder, version="1", intercept=1.0, user="u", **sections):
+    """Serve one search, and return what started each phase so far."""
+    WeightModel(1, [RELEVANT, FRESH], [], [intercept, 0.0], {}).save(folder / "weights")
+    written = {"a": {"share": 0.5}, "b": {"share": 0.5, "contextual": {"model": "weights"}}}
+    config, model = load_config(write_config(folder, written, **sections)), StandIn(())
+    model.version = version
+    with Reranker({"ltr": model}, config) as reranker:
+        reranker.rerank("q", DOCUMENTS, **({"user_id": user} if user else {"arm": "a"}))
+    return [phase["changed"] for phase in analyse(config)["phases"]]
+
+
+@pytest.mark.parametrize(
+    ("change", "key"),
+    [
+        ({"version": "2"}, "models.ltr"),
+        ({"intercept": -1.0}, "experiment.arms.b.contextual.model"),
+        ({"objectives": OBJECTIVES | {"freshness": {"field": "published"}}}, "objectives"),
+        ({"query_types": {"news": ["latest"]}}, "query_types"),
+        ({"experiment": {"time_zone": "UTC"}}, "experiment.time_zone"),
+        ({"experiment": {"anonymous": "leave_out"}}, "experiment.anonymous"),
+    ],
+)
+def test_whatever_changes_what_users_see_starts_a_phase(tmp_path, change, key):
+    assert changes_after(tmp_path) == changes_after(tmp_path) == [[]]
+    assert changes_after(tmp_path, **change) == [[], [key]]
+
+
+def test_a_team_that_retrains_every_night_can_keep_one_phase(tmp_path):
+    for version in "12":
+        assert changes_after(tmp_path, version, experiment={"retraining": "same_phase"}) == [[]]
+
+
+def test_a_server_that_answers_no_real_search_does_not_end_the_phase(tmp_path):
+    changes_after(tmp_path)
+    assert changes_after(tmp_path, version="2", user=None) == changes_after(tmp_path) == [[]]
+
+
+def test_two_designs_that_start_together_get_a_phase_each(tmp_path):
+    worlds = [World(tmp_path, arms(a=share, b=1 - share)) for share in (0.5, 0.6, 0.7)]
+    for world in worlds:
+        world.search("u")
+    for world in worlds:
+        world.wait(0)
+    assert [each.phase for each in world.logged()] == [1, 2, 3]
 
 
 def test_searches_without_a_user_are_spread_and_their_pages_stay_together(tmp_path):

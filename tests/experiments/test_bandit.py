@@ -105,17 +105,36 @@ def test_logged_probabilities_are_the_rates_at_which_choices_are_served(tmp_path
         assert count / 3000 == pytest.approx(chance, abs=0.02)
 
 
-def test_one_users_flood_does_not_steer_it(tmp_path):
+@pytest.mark.parametrize("flooder", ["flooder", ""])
+def test_one_users_flood_does_not_steer_it_with_or_without_an_id(tmp_path, flooder):
     world = bandit_world(tmp_path, floor=0.2)
+    play(world, TASTES, 2, seed=8)
     for burst in range(8):
         play(world, TASTES, 1, seed=burst)
-        flood = [world.search("flooder", f"q{burst}-{n}", context={"device": "mobile"}) for n in range(400)]
+        flood = [world.search(flooder, f"q{burst}-{n}", context={"device": "mobile"}) for n in range(400)]
         world.reranker.send_events(
             [event(each.query_id, each.ids[0]) for each in flood if each.weights != FRESH]
         )
     world.wait(20)
     assert share_suited(world, {"mobile": FRESH}) > 0.8
-    assert snapshot(world).n_capped == 8 * 400 - 5
+    learned = snapshot(world)
+    assert (learned.n_capped, learned.n_anonymous) == ((8 * 400 - 5, 0) if flooder else (0, 8 * 400))
+
+
+@pytest.mark.parametrize(
+    ("device", "days_later", "is_trusted", "n_learned"),
+    [("mobile", 0, False, 0), ("kiosk", 0, False, 30), ("mobile", 1, False, 30), ("mobile", 0, True, 30)],
+)
+def test_anonymous_searches_teach_where_there_are_too_few_others(
+    tmp_path, device, days_later, is_trusted, n_learned
+):
+    world = bandit_world(tmp_path, trust_anonymous=is_trusted)
+    play(world, {"mobile": FRESH}, 1)
+    world.wait(20 + days_later * 86_400)
+    for _ in range(30):
+        world.search(context={"device": device})
+    world.wait(20)
+    assert snapshot(world).n_searches == 60 + n_learned
 
 
 @pytest.mark.parametrize("user", ["reader{}", ""])

@@ -8,6 +8,7 @@ import sys
 import threading
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -94,12 +95,23 @@ def test_a_client_sends_events_and_gets_weights_and_parts(tmp_path):
     assert not [each for each in threading.enumerate()[n_threads:] if each.name == "experiment"]
 
 
-def test_a_server_with_a_bandit_starts_without_the_heavy_libraries(tmp_path):
-    script = (
-        "import sys; from rerank_server import Reranker; Reranker.from_config(sys.argv[1]).warm_up();"
-        "print(*{'polars', 'sklearn', 'scipy.stats', 'opensearchpy', 'torch'} & sys.modules.keys())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script, write_config(tmp_path, ARMS)]).split() == []
+def test_a_server_loads_polars_only_for_a_bandit_and_before_it_is_ready(tmp_path):
+    script = """
+import sys
+from pathlib import Path
+from tests.experiments.world import BANDIT, FRESH, World, event
+
+for at, policy in enumerate(({"weights": FRESH}, {"bandit": BANDIT})):
+    world = World(Path(sys.argv[1]) / str(at), {"only": {"share": 1, **policy}})
+    world.reranker.warm_up()
+    print(*{"polars", "sklearn", "scipy.stats", "opensearchpy", "torch"} & sys.modules.keys())
+ready = set(sys.modules)
+world.reranker.send_events([event(world.search("u").query_id, "d0")])
+world.wait(20)
+print(*sys.modules.keys() - ready)
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], cwd=Path(__file__).parents[2])
+    assert printed.decode().splitlines() == ["", "polars", ""]
 
 
 def test_what_a_browser_garbles_is_absent_and_the_event_still_counts():

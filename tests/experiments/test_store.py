@@ -93,13 +93,34 @@ def test_impressions_wait_while_the_disk_is_full_and_the_excess_is_counted(open_
 
 def test_the_log_is_private_keeps_no_user_id_and_expires(tmp_path):
     world = World(tmp_path, events={"retention": "1d"})
+    (tmp_path / "events.db-key").unlink()
     world.search("ana@example.org", "first")
     world.wait(3600)
     world.search("ana@example.org", "second")
     world.wait(23.5 * 3600)
     assert [each.query for each in world.logged()] == ["second"]
+    world.reranker.close()
     for path in tmp_path.glob("events.db*"):
-        assert path.stat().st_mode & 0o077 == 0 and b"ana@" not in path.read_bytes()
+        assert path.stat().st_mode & 0o077 == 0
+        assert b"ana@" not in path.read_bytes() and b'"first"' not in path.read_bytes()
+
+
+def test_a_users_hash_needs_the_key_beside_the_log_and_a_new_key_starts_a_phase(tmp_path):
+    key, secrets = tmp_path / "events.db-key", []
+    for _ in range(2):
+        world = World(tmp_path, {"only": {"share": 1}})
+        key.unlink()
+        for worker in (world.reranker, world.worker()):
+            world.search("ana", on=worker)
+        pages = world.logged()
+        secrets.append(key.read_bytes().strip())
+    assert [each.phase for each in pages] == [1, 1, 2, 2]
+    assert pages[0].user == pages[1].user != pages[2].user and pages[0].key != pages[2].key
+    for path in {*tmp_path.glob("events.db*")} - {key}:
+        assert not any(secret in path.read_bytes() for secret in secrets)
+    key.write_text("")
+    with pytest.raises(StoreError, match="cut short"):
+        world.search("ana", on=world.worker())
 
 
 @pytest.mark.parametrize(
@@ -128,4 +149,4 @@ def test_the_first_format_of_log_and_policy_still_opens(tmp_path):
     world = World(tmp_path, written["experiment"]["arms"])
     world.now_ms = START_MS + 60_000
     assert sum(world.search(f"u{n}", context={"device": "mobile"}).weights == FRESH for n in range(50)) > 45
-    assert {each.phase for each in world.logged()} == {1}
+    assert {each.phase for each in world.logged()} == {1, 2}  # that log had no key

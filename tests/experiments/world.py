@@ -29,6 +29,7 @@ def write_config(folder, arms=None, name="trial", **sections):
         {"experiment": {"name": name, "arms": arms, **sections.pop("experiment", {})}} if arms else {}
     )
     folder.mkdir(exist_ok=True)
+    (folder / "events.db-key").write_text("0" * 32)  # a bandit's draws depend on it
     (folder / "rerank.yaml").write_text(json.dumps({"objectives": OBJECTIVES, **experiment, **sections}))
     return folder / "rerank.yaml"
 

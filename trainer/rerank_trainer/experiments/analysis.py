@@ -48,7 +48,7 @@ def analyse(
         report = {
             "experiment": experiment.name,
             "phase": chosen.number,
-            "phases": msgspec.to_builtins(split.phases),
+            "phases": list(map(_described, split.phases, [None, *split.phases[:-1]])),
             "days": (end_ms - chosen.started_ms) / DAY_MS,
             "n_searches": counted.height,
             "n_left_out": searches.height - counted.height,
@@ -69,6 +69,19 @@ def analyse(
             },
         }
     return report | {"verdict": reach_verdict(report)}
+
+
+def _described(phase: Phase, before: Phase | None) -> dict[str, Any]:
+    """`changed` names what started it."""
+    before = before or phase
+    changed = ["shares"] * (phase.shares != before.shares)
+    changed += [key for key in phase.parts | before.parts if phase.parts.get(key) != before.parts.get(key)]
+    return {
+        "number": phase.number,
+        "started_ms": phase.started_ms,
+        "shares": phase.shares,
+        "changed": changed,
+    }
 
 
 def _in_order(experiment: ExperimentConfig, phase: Phase) -> list[str]:

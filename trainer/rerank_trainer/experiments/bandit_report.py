@@ -35,6 +35,7 @@ def describe_bandit(
         "choices": choices,
         "n_searches": learned.n_searches,
         "n_capped": learned.n_capped,
+        "n_anonymous": learned.n_anonymous,
         "n_changes": learned.n_changes,
         "contexts": [
             {

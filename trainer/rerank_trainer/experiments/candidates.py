@@ -8,7 +8,7 @@ import numpy as np
 from rerank_server.config import Config
 from rerank_server.core.request import FieldKind, FieldValues, RankRequest
 from rerank_trainer.cluster.connection import Cluster
-from rerank_trainer.cluster.documents import logged_request
+from rerank_trainer.cluster.documents import log_requests
 from rerank_trainer.cluster.pipeline import logging_pipeline
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search
 
@@ -28,11 +28,9 @@ def fetch_searches(config: Config, queries: Sequence[JudgedQuery]) -> Iterator[G
     cluster, pipeline = Cluster(config), logging_pipeline(config.feature_set, config.pipeline.window, fields)
     for first in range(0, len(queries), _BATCH):
         batch = queries[first : first + _BATCH]
-        replies = cluster.search_each(
-            [first_stage_search(config, each, pipeline=pipeline) for each in batch], keep=["ext"]
-        )
-        for query, reply in zip(batch, replies, strict=True):
-            if (request := logged_request(reply, query.text)).ids:
+        searches = [first_stage_search(config, each, pipeline=pipeline) for each in batch]
+        for query, request in zip(batch, log_requests(cluster, searches), strict=True):
+            if request.ids:
                 yield GradedSearch(
                     request, np.array([query.grades.get(doc, 0) for doc in request.ids], float)
                 )

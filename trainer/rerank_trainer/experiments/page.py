@@ -15,6 +15,11 @@ MOST_CONTEXTS_SHOWN = 30
 
 
 def write_page(path: Path, report: Mapping[str, Any]) -> None:
+    with replacing(path) as draft:
+        draft.write_text(render_page(report), encoding="utf-8", errors="replace")
+
+
+def render_page(report: Mapping[str, Any]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
             [jinja2.PackageLoader(f"rerank_trainer.{each}") for each in ("experiments", "reports")]
@@ -25,9 +30,7 @@ def write_page(path: Path, report: Mapping[str, Any]) -> None:
         lstrip_blocks=True,
     )
     environment.globals.update(Scale=Scale, wording=wording, tone=_tone, most_contexts=MOST_CONTEXTS_SHOWN)
-    html = environment.get_template("experiment.html").render(report=report)
-    with replacing(path) as draft:
-        draft.write_text(html, encoding="utf-8", errors="replace")
+    return environment.get_template("experiment.html").render(report=report)
 
 
 def _tone(change: Mapping[str, Any], metric: str = "") -> str:

@@ -34,7 +34,19 @@ def scope(report: Mapping[str, Any]) -> str:
     )
     users = "simulated users" if report.get("simulated") else "users"
     phase = f"Phase {report['phase']} of {len(report['phases'])}"
-    return f"{phase}: {report['n_searches']:,} searches by {n_users:,} {users} in {span}."
+    changed = ", ".join(report["phases"][report["phase"] - 1]["changed"])
+    cause = f" It began with a change to {changed}." * bool(changed)
+    return f"{phase}: {report['n_searches']:,} searches by {n_users:,} {users} in {span}.{cause}"
+
+
+def unlearned(bandit: Mapping[str, Any]) -> str:
+    text = f"Searches past their user's votes: {bandit['n_capped']:,}."
+    if n_anonymous := bandit["n_anonymous"]:
+        text += (
+            f" Not learned from, for want of a user id: {n_anonymous:,}."
+            " Send a session's id as user_id, or set trust_anonymous."
+        )
+    return text
 
 
 def accounts(report: Mapping[str, Any]) -> str:
