@@ -62,6 +62,7 @@ class NodeSpec:
     plugins: Sequence[Path] = ()
     config_files: Sequence[Path] = ()
     jvm_options: Sequence[str] = ()
+    has_our_plugin: bool = True
 
 
 def lay_out_home(home: Path, distribution: Path, plugin_zip: Path, spec: NodeSpec) -> None:
@@ -73,14 +74,14 @@ def lay_out_home(home: Path, distribution: Path, plugin_zip: Path, spec: NodeSpe
         if (distribution / folder).exists():  # 2.19 has no agent
             mirror(distribution / folder, home / folder, skip={"tools"})
 
-    for plugin in (plugin_zip, *spec.plugins):
+    for plugin in (*[plugin_zip] * spec.has_our_plugin, *spec.plugins):
         with zipfile.ZipFile(plugin) as archive:
             archive.extractall(home / "plugins" / plugin.stem)
     for path in spec.config_files:
-        shutil.copyfile(path, home / "config" / path.name)
+        (shutil.copytree if path.is_dir() else shutil.copyfile)(path, home / "config" / path.name)
     (home / "config" / "opensearch.yml").write_text(json.dumps({**SETTINGS, **spec.settings}))
     (home / "config" / "log4j2.properties").write_text(_LOGGING)
-    for path in (*(home / "plugins").rglob("*"), *(home / "config").iterdir()):
+    for path in (*(home / "plugins").rglob("*"), *(home / "config").rglob("*")):
         path.chmod(0o755 if path.is_dir() else 0o644)
 
 

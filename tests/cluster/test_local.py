@@ -18,6 +18,7 @@ from rerank_cli.local import plugin_build, toolchain
 from rerank_cli.local.node import local_opensearch
 from rerank_cli.local.sharing import is_root, mirror
 from rerank_server.core.errors import RerankError
+from tests.cluster.votes import eventually
 
 # Holds a real JVM, without waiting for it to be ready.
 HOLD_A_NODE = """
@@ -40,24 +41,23 @@ def is_running(pid):
     return subprocess.run(["ps", "-p", str(pid)], capture_output=True).returncode == 0
 
 
-def test_the_node_has_the_plugin_and_listens_on_loopback_alone(opensearch):
-    (node,) = OpenSearch(opensearch.url).nodes.info()["nodes"].values()
-    assert node["version"].startswith("3.5.0")
-    assert [plugin["name"] for plugin in node["plugins"]] == ["grpc-rerank"]
-    assert [f"http://{address}" for address in node["http"]["bound_address"]] == [opensearch.url]
+def test_the_node_has_the_plugin_and_listens_on_loopback_alone(secured):
+    (node,) = OpenSearch(secured.url).nodes.info()["nodes"].values()
+    assert node["version"].startswith("2.19.1")
+    assert "grpc-rerank" in [plugin["name"] for plugin in node["plugins"]]
+    assert [f"http://{address}" for address in node["http"]["bound_address"]] == [secured.url]
     assert [address.split(":")[0] for address in node["transport"]["bound_address"]] == ["127.0.0.1"]
 
 
-def test_the_plugin_warms_up_without_a_server(opensearch):
-    deadline = time.monotonic() + 30
-    while "warmed up" not in opensearch.log.read_text() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert "gRPC is warmed up" in opensearch.log.read_text()
+def test_the_plugin_warms_up_without_a_server(opensearch, secured):
+    for node in (opensearch, secured):
+        eventually(lambda log=node.log: "warmed up" in log.read_text())
+        assert "gRPC is warmed up" in node.log.read_text()
 
 
 @pytest.mark.skipif(not is_root(), reason="only root hands the node to another user")
-def test_under_root_the_node_owns_its_data_and_nothing_that_is_cached(opensearch):
-    home = opensearch.log.parent / "opensearch"
+def test_under_root_the_node_owns_its_data_and_nothing_that_is_cached(secured):
+    home = secured.home
     assert (home / "logs" / "http.ports").stat().st_uid != 0
     for path in (home / "lib", *(home / "lib").iterdir()):
         assert (path.stat().st_uid, path.stat().st_mode & 0o002) == (0, 0)
@@ -159,8 +159,8 @@ def test_plugin_build_writes_a_zip_for_the_version(tmp_path, capsys):
         assert "plugin-security.policy" in archive.namelist()
 
 
-@pytest.mark.parametrize("version", ["3.5", "2.19.1", "../3.5.0"])
+@pytest.mark.parametrize("version", ["3.5", "2.18.0", "../3.5.0"])
 def test_plugin_build_refuses_other_versions(tmp_path, version):
-    with pytest.raises(RerankError, match=r"exact 3\.x version"):
+    with pytest.raises(RerankError, match="exact version"):
         build(opensearch_version=version, out=tmp_path)
     assert list(tmp_path.iterdir()) == []

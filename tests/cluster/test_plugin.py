@@ -1,230 +1,79 @@
-"""The plugin on a real three-shard index, against a small gRPC server whose model is one line."""
+"""The plugin on one node of each major version, the older of which has the security plugin."""
 
 import base64
 import math
-import random
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import grpc
 import numpy as np
 import pytest
-from opensearchpy import OpenSearch, TransportError
+from opensearchpy import TransportError
 
+from rerank_server import Reranker
 from rerank_server.api.v1 import rerank_pb2 as wire
-
-INDEX = "plugin-films"
-PIPELINE = "plugin-rerank"
-SERVER = "plugin_test"
-WINDOW = 20
-N_DOCS = 90
-FIRST_STAGE = {"match": {"title": "red alien"}}
-PARAMS = {"query": "red alien", "query_id": "q1", "time_ms": 1_700_000_000_000}
-VOTES = {"path": "votes", "kind": "number"}
-
-
-def scripted(source):
-    return {"script_score": {"query": {"match_all": {}}, "script": {"source": source}}}
-
-
-def templates(text):
-    return {
-        "match": {"match": {"title": text}},
-        "all_terms": {"match": {"title": {"query": text, "operator": "and"}}},
-        "phrase": {"match_phrase": {"title": {"query": text, "slop": 1}}},
-        "cross": {"multi_match": {"query": text, "fields": ["title^2", "plot"], "type": "cross_fields"}},
-        "fuzzy": {"match": {"plot": {"query": text, "fuzziness": 1}}},
-        "nested": {"nested": {"path": "cast", "query": {"match": {"cast.name": text}}}},
-        "popular": {"function_score": {"field_value_factor": {"field": "votes", "modifier": "log1p"}}},
-        "range": {"range": {"votes": {"gte": 40}}},
-        "unmapped": {"match": {"nowhere": text}},
-    }
-
-
-def as_queries(named):
-    return [{"column": name, "template": template} for name, template in named.items()]
-
-
-FEATURES = {"window": WINDOW, "queries": as_queries(templates("{{ query }}")), "fields": [VOTES]}
-
-
-def pipeline(request=None, **response):
-    return {
-        "request_processors": [{"grpc_rerank": FEATURES if request is None else request}],
-        "response_processors": [{"grpc_rerank": {"server": SERVER, "timeout_ms": 5000, **response}}],
-    }
+from rerank_server.core.errors import FeatureMismatchError
+from rerank_server.core.features.feature_set import FeatureSet
+from rerank_server.core.wire import decode_request
+from rerank_server.transport.grpc_server import serving
+from rerank_trainer import LambdaMARTRanker
+from tests.cluster.votes import (
+    FEATURES,
+    FIRST_STAGE,
+    INDEX,
+    N_DOCS,
+    PARAMS,
+    PIPELINE,
+    SERVER,
+    WINDOW,
+    VotesServer,
+    as_queries,
+    assert_engine_page,
+    expected_ids,
+    films,
+    hits,
+    ids,
+    logged,
+    matrix,
+    model_score,
+    packed,
+    pipeline,
+    plain,
+    put_pipeline,
+    refusal,
+    report,
+    reranked,
+    scripted,
+    search,
+    set_address,
+    templates,
+    votes_of,
+    votes_servers,
+)
 
 
-def packed(values, dtype="<f4"):
-    return np.asarray(values, dtype).tobytes()
-
-
-def matrix(request):
-    return np.frombuffer(request.matrix, "<f4").reshape(len(request.ids), len(request.columns))
-
-
-def model_score(votes):
-    """Negative for most films, so that the offset has work to do."""
-    return np.float32(votes / 7 - 10)
-
-
-class VotesServer:
-    """Ranks by votes, unless `behaviour` is set. It keeps the requests."""
-
-    def __init__(self):
-        self.requests, self.behaviour, self.port = [], None, 0
-        self.start()
-
-    def start(self):
-        self.grpc = grpc.server(ThreadPoolExecutor(8))
-        # No serializer, so that a test can answer with any bytes.
-        method = grpc.unary_unary_rpc_method_handler(self.answer, wire.RerankRequest.FromString)
-        service = wire.DESCRIPTOR.services_by_name["RerankService"].full_name
-        self.grpc.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service, {"Rerank": method})]
-        )
-        self.port = self.grpc.add_insecure_port(f"127.0.0.1:{self.port}")
-        self.grpc.start()
-
-    def stop(self):
-        self.grpc.stop(None).wait()
-
-    def answer(self, request, context):
-        self.requests.append(request)
-        reply = (self.behaviour or self.rank)(request, context)
-        return reply if isinstance(reply, bytes) else reply.SerializeToString()
-
-    def rank(self, request, context=None):
-        votes = np.frombuffer(request.fields[0].numbers, "<f8")
-        order = np.argsort(-votes, kind="stable")
-        reply = wire.RerankResponse(
-            order=packed(order, "<i4"),
-            scores=packed(model_score(votes)[order]),
-            arm="a",
-            model="votes",
-            model_version="v7",
-        )
-        if request.explain:
-            reply.explanation.features[:] = ["third", "absent"]
-            reply.explanation.base = -10
-            reply.explanation.values = packed([[each / 3, math.nan] for each in votes])
-            reply.explanation.contributions = packed([[each / 7, 0] for each in votes])
-        return reply
+@pytest.fixture(scope="module", params=["opensearch", "secured"], ids=["3.5", "2.19"])
+def node(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module")
-def client(opensearch):
-    client = OpenSearch(opensearch.url, timeout=60, max_retries=0)
-    properties = {
-        "votes": {"type": "integer"},
-        "studio": {"type": "keyword"},
-        "cast": {"type": "nested"},
-    }
-    settings = {"number_of_shards": 3, "number_of_replicas": 0}
-    client.indices.create(index=INDEX, body={"settings": settings, "mappings": {"properties": properties}})
-    rng = random.Random(0)
-
-    def words(most):
-        return " ".join(
-            rng.choices(["red", "alien", "night", "ship", "aliens", "war"], k=rng.randint(1, most))
-        )
-
-    for segment in (range(N_DOCS // 2), range(N_DOCS // 2, N_DOCS)):
-        lines = []
-        for n in segment:
-            film = {"title": words(6), "plot": words(12), "votes": votes_of(n), "studio": f"s{n % 30}"}
-            lines += [{"index": {"_id": n}}, {**film, "cast": [{"name": words(2)}, {"name": words(2)}]}]
-        assert not client.bulk(index=INDEX, body=lines, refresh=True)["errors"]
-    yield client
-    client.indices.delete(index="plugin-*")
-    client.close()
-
-
-def votes_of(doc_id):
-    return int(doc_id) * 37 % N_DOCS
-
-
-def set_address(client, name, address):
-    client.cluster.put_settings(body={"persistent": {f"grpc_rerank.servers.{name}.address": address}})
-
-
-def put_pipeline(client, name, body):
-    client.transport.perform_request("PUT", f"/_search/pipeline/{name}", body=body)
+def client(node):
+    with films(node.url) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
 def running_server(client):
-    server = VotesServer()
-    set_address(client, SERVER, f"127.0.0.1:{server.port}")
-    put_pipeline(client, PIPELINE, pipeline())
-    yield server
-    client.transport.perform_request("DELETE", "/_search/pipeline/plugin-*")
-    set_address(client, SERVER, None)
-    server.stop()
+    with votes_servers(client) as (server,):
+        yield server
 
 
 @pytest.fixture(autouse=True)
 def server(running_server):
     running_server.requests, running_server.behaviour = [], None
     return running_server
-
-
-def plain(client, url=None, **body):
-    return client.search(index=INDEX, body={"query": FIRST_STAGE, **body}, params=dict(url or {}))
-
-
-def search(client, url=None, params=PARAMS, search_pipeline=PIPELINE, **body):
-    return plain(client, url, ext={"grpc_rerank": params}, search_pipeline=search_pipeline, **body)
-
-
-def reranked(client, **options):
-    response = search(client, **options)
-    assert report(response)["reranked"] is True, report(response)
-    return response
-
-
-def logged(client, features=None, index=INDEX, params=PARAMS, **body):
-    body = {"query": FIRST_STAGE, "ext": {"grpc_rerank": params}, **body}
-    response = client.search(index=index, body={**body, "search_pipeline": pipeline(features, log=True)})
-    assert hits(response) == []
-    return wire.RerankRequest.FromString(base64.b64decode(report(response)["request"]))
-
-
-def report(response):
-    return response["ext"]["grpc_rerank"]
-
-
-def hits(response):
-    return response["hits"]["hits"]
-
-
-def ids(response):
-    return [hit["_id"] for hit in hits(response)]
-
-
-def expected_ids(client, window=WINDOW, **body):
-    engine = ids(plain(client, size=N_DOCS, **body))
-    return sorted(engine[:window], key=votes_of, reverse=True) + engine[window:]
-
-
-def refusal(call, *args, **options):
-    with pytest.raises(TransportError) as caught:
-        call(*args, **options)
-    assert caught.value.status_code == 400
-    return str(caught.value.info)
-
-
-def assert_engine_page(client, code, **options):
-    page = {"from": 3, "size": 5, "_source": False}
-    response = search(client, **page, **options)
-    assert response["hits"] == plain(client, **page)["hits"]
-    assert response["_shards"]["failed"] == 0
-    assert report(response) == {"reranked": False, "query_id": "q1", "reason": report(response)["reason"]}
-    assert report(response)["reason"].startswith(f"{code}: ")
-    assert "127.0.0.1" not in report(response)["reason"]
-    return report(response)["reason"]
 
 
 # Reranking and paging
@@ -343,6 +192,15 @@ def test_remembered_fuzzy_words_score_as_fresh_ones_and_follow_the_index(client,
             assert matrix(request)[:, 0].tolist() == pytest.approx(
                 [alone[doc] for doc in request.ids], rel=1e-6
             )
+
+
+def test_a_wrapped_query_and_one_that_reads_the_clock_are_features_too(client):
+    wrapped = {"wrapper": {"query": base64.b64encode(b'{"match": {"title": "red"}}').decode()}}
+    clock = {"bool": {"must_not": {"range": {"seen": {"gte": "now-1d"}}}}}
+    named = {"wrapped": wrapped, "bare": {"match": {"title": "red"}}, "clock": clock}
+    columns = matrix(logged(client, {"queries": as_queries(named)})).T
+    np.testing.assert_array_equal(columns[0], columns[1])
+    assert np.isfinite(columns[0]).any() and np.isfinite(columns[2]).all()
 
 
 def test_the_logged_request_is_the_served_one(client, server):
@@ -465,6 +323,42 @@ def test_logging_refuses_a_skipped_search_and_a_partial_result(client):
         logged(client, query=one_shard_fails)
 
 
+def test_a_model_ranks_only_on_the_major_version_that_it_learned_from(client):
+    version = client.info()["version"]["number"]
+    X = np.arange(200.0)[:, None]
+    trained = LambdaMARTRanker(5).fit(X, X[:, 0] // 50, qid=np.arange(200) % 5).model_
+    models = {}
+    for trained_on in ("2.19.1", "3.0.0", None):
+        models[str(trained_on)] = model = trained.with_features(
+            FeatureSet.from_json({"bm25": {"first_stage": "score"}}, "test")
+        )
+        model.facts = {"opensearch_version": trained_on} if trained_on else {}
+    same, other = sorted(["2.19.1", "3.0.0"], key=lambda name: name[0] != version[0])
+
+    with Reranker(models) as reranker, serving(reranker) as address:
+        set_address(client, "plugin_real", address)
+        real = pipeline(server="plugin_real")
+        for name in (same, "None"):
+            reranked(client, search_pipeline=real, params=PARAMS | {"model": name})
+        reason = assert_engine_page(
+            client, "feature_mismatch", search_pipeline=real, params=PARAMS | {"model": other}
+        )
+        set_address(client, "plugin_real", None)
+
+        assert f"trained on OpenSearch {other[0]}" in reason
+        during_an_upgrade = logged(client)
+        during_an_upgrade.model, during_an_upgrade.opensearch_majors[:] = same, [2, 3]
+        with pytest.raises(FeatureMismatchError):
+            reranker.rank(decode_request(during_an_upgrade))
+
+
+def test_bm25_has_the_scale_of_its_major_version(client):
+    client.index(index="plugin-scale", body={"title": "red"}, refresh=True)
+    request = logged(client, {"queries": as_queries({"bm25": FIRST_STAGE})}, "plugin-scale")
+    (major,), k1 = request.opensearch_majors, 1.2
+    assert matrix(request)[0, 0] == pytest.approx(math.log(1 + 0.5 / 1.5) / {2: 1, 3: 1 + k1}[major])
+
+
 # The rest of a search
 
 
@@ -485,6 +379,7 @@ def test_logging_refuses_a_skipped_search_and_a_partial_result(client):
                 "by": {"terms": {"field": "studio"}, "aggs": {"top": {"top_hits": {"fields": ["votes"]}}}}
             }
         },
+        {"rescore": {"window_size": 50, "query": {"rescore_query": {"match": {"plot": "war"}}}}},
         {"suggest": {"spelling": {"text": "alein", "term": {"field": "title"}}}},
         {"collapse": {"field": "studio", "inner_hits": {"name": "rest", "fields": ["votes"]}}},
         {"query": {"nested": {"path": "cast", "query": {"match": {"cast.name": "red"}}, "inner_hits": {}}}},
@@ -521,6 +416,27 @@ def test_msearch_reranks_only_the_searches_that_ask(client):
     assert ["ext" in each for each in responses] == [True, False] * 10
 
 
+def test_a_default_pipeline_touches_only_the_searches_that_ask(client, server):
+    collapse = {"collapse": {"field": "studio", "inner_hits": {"name": "rest"}}, "size": 3}
+    engine, expected = plain(client, **collapse)["hits"], hits(reranked(client, **collapse))
+    client.indices.put_settings(index=INDEX, body={"search.default_pipeline": PIPELINE})
+    try:
+        assert client.count(index=INDEX)["count"] == N_DOCS
+        assert plain(client, **collapse)["hits"] == engine
+        # Each group's inner hits are a search of their own, which runs the default pipeline too.
+        assert hits(plain(client, ext={"grpc_rerank": PARAMS}, **collapse)) == expected
+        assert len(server.requests) == 2
+    finally:
+        client.indices.put_settings(index=INDEX, body={"search.default_pipeline": None})
+
+
+def test_a_failed_shard_is_reported_and_the_other_hits_are_reranked(client):
+    one_shard_fails = scripted("100 / doc['votes'].value")
+    response = reranked(client, query=one_shard_fails)
+    assert response["_shards"]["failed"] == 1
+    assert ids(response) == expected_ids(client, query=one_shard_fails)[:10]
+
+
 def test_the_ext_without_a_pipeline_changes_nothing(client):
     assert plain(client, ext={"grpc_rerank": PARAMS})["hits"] == plain(client)["hits"]
 
@@ -551,7 +467,7 @@ def test_some_searches_pass_through_with_a_reason(client, server, code, url, bod
 # Faults
 
 
-def test_a_stopped_server_gives_the_engines_page_and_is_used_again_on_its_return(client, server, opensearch):
+def test_a_stopped_server_gives_the_engines_page_and_is_used_again_on_its_return(client, server, node):
     server.stop()
     try:
         for _ in range(3):
@@ -560,7 +476,7 @@ def test_a_stopped_server_gives_the_engines_page_and_is_used_again_on_its_return
         server.start()
     time.sleep(0.2)  # the plugin dials ten times a second at most
     assert ids(reranked(client)) == expected_ids(client)[:10]
-    assert "unavailable: cannot reach the rerank server" in opensearch.log.read_text()
+    assert "unavailable: cannot reach the rerank server" in node.log.read_text()
 
 
 def test_a_slow_server_gives_the_engines_page_in_time(client, server):
@@ -595,18 +511,31 @@ def test_a_bad_reply_gives_the_engines_page(client, server, reply):
     [
         (grpc.StatusCode.FAILED_PRECONDITION, "feature_mismatch", "the server's words"),
         (grpc.StatusCode.NOT_FOUND, "unknown_model", "the server's words"),
+        (grpc.StatusCode.RESOURCE_EXHAUSTED, "overloaded", "queue is full"),
+        (grpc.StatusCode.UNAUTHENTICATED, "unauthenticated", f"[grpc_rerank.servers.{SERVER}.token]"),
         (grpc.StatusCode.INTERNAL, "server_error", "INTERNAL"),
     ],
 )
 def test_a_refusal_gives_the_engines_page(client, server, status, code, detail):
     server.behaviour = lambda request, context: context.abort(status, "the server's words")
     assert detail in assert_engine_page(client, code)
+    assert len(server.requests) == 1
+
+
+def test_a_message_past_the_servers_limit_is_not_taken_for_overload(client):
+    reason = assert_engine_page(client, "server_error", params=PARAMS | {"context": {"big": "x" * 2**22}})
+    assert "too large" in reason
+
+
+def test_took_includes_the_call(client, server):
+    server.behaviour = lambda request, context: time.sleep(0.2) or server.rank(request)
+    assert reranked(client)["took"] >= 200
 
 
 def test_a_stored_pipeline_follows_its_servers_setting(client, server):
     other = VotesServer()
     try:
-        set_address(client, SERVER, f"127.0.0.1:{other.port}")
+        set_address(client, SERVER, f"localhost:{other.port}")
         reranked(client)
         assert (len(other.requests), len(server.requests)) == (1, 0)
         set_address(client, SERVER, None)
@@ -669,6 +598,8 @@ def test_an_inline_pipeline_cannot_name_an_address(client, server):
     assert server.requests == []
 
 
-@pytest.mark.parametrize("address", ["localhost", "localhost:0", "localhost:70000", "http://localhost:1"])
+@pytest.mark.parametrize(
+    "address", ["localhost", "localhost:0", "localhost:70000", "http://localhost:1", "localhost:1,"]
+)
 def test_a_malformed_address_is_refused(client, address):
     assert "expected host:port" in refusal(set_address, client, "plugin_wrong", address)

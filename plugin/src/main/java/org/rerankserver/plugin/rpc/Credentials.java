@@ -1,8 +1,11 @@
 package org.rerankserver.plugin.rpc;
 
 import io.grpc.Metadata;
-import io.grpc.netty.shaded.io.grpc.netty.GrpcSslContexts;
 import io.grpc.netty.shaded.io.grpc.netty.NettyChannelBuilder;
+import io.grpc.netty.shaded.io.netty.handler.ssl.ApplicationProtocolConfig;
+import io.grpc.netty.shaded.io.netty.handler.ssl.ApplicationProtocolConfig.Protocol;
+import io.grpc.netty.shaded.io.netty.handler.ssl.ApplicationProtocolConfig.SelectedListenerFailureBehavior;
+import io.grpc.netty.shaded.io.netty.handler.ssl.ApplicationProtocolConfig.SelectorFailureBehavior;
 import io.grpc.netty.shaded.io.netty.handler.ssl.SslContext;
 import io.grpc.netty.shaded.io.netty.handler.ssl.SslContextBuilder;
 import io.grpc.netty.shaded.io.netty.handler.ssl.SslProvider;
@@ -101,9 +104,15 @@ final class Credentials {
         return new IllegalArgumentException("the keystore's [" + entry.getKey() + "] must hold " + expected);
     }
 
-    /** The JDK's own TLS, because a plugin may not load Netty's native library. */
+    /** The JDK's own TLS, set up by hand: 2.19 forbids a native library, and the search for one that gRPC makes. */
     private static SslContextBuilder tlsBuilder() {
-        return GrpcSslContexts.configure(SslContextBuilder.forClient(), SslProvider.JDK);
+        return SslContextBuilder.forClient()
+                .sslProvider(SslProvider.JDK)
+                .applicationProtocolConfig(new ApplicationProtocolConfig(
+                        Protocol.ALPN,
+                        SelectorFailureBehavior.NO_ADVERTISE,
+                        SelectedListenerFailureBehavior.ACCEPT,
+                        "h2"));
     }
 
     /** A certificate in the keystore turns TLS on, and no dynamic setting can turn it off. */

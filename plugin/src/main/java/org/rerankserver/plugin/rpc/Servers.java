@@ -50,7 +50,7 @@ public final class Servers implements AutoCloseable {
         for (String name : Credentials.namesIn(settings)) {
             try {
                 credentials.put(name, Credentials.read(name, settings));
-            } catch (IllegalArgumentException e) { // which must not keep a node from starting
+            } catch (RuntimeException e) { // which must not keep a node from starting
                 credentials.put(name, null);
                 logger.error("searches will not be reranked by [{}]: {}", name, e.getMessage());
             }
@@ -64,7 +64,12 @@ public final class Servers implements AutoCloseable {
     private synchronized void update(String name, Settings settings) {
         ServerSettings wanted = ServerSettings.read(name, settings);
         Server server = servers.containsKey(name) ? servers.get(name) : new Server(name, eventLoop);
-        server.configure(wanted, credentials.getOrDefault(name, Credentials.NONE));
+        try {
+            server.configure(wanted, credentials.getOrDefault(name, Credentials.NONE));
+        } catch (RuntimeException e) { // which must not keep a node from applying the cluster's state
+            server.configure(wanted, null);
+            logger.error("searches will not be reranked by [" + name + "]", e);
+        }
         if (wanted.addresses().isEmpty()) {
             servers.remove(name);
             return;
