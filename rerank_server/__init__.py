@@ -4,17 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rerank_server.client import Client
+    from rerank_server.client import AsyncClient, Client
     from rerank_server.core.errors import RerankError
     from rerank_server.core.model_store import load_model
     from rerank_server.reranker import Reranker
+    from rerank_server.search.searcher import Searcher
 
-__all__ = ["Client", "RerankError", "Reranker", "load_model"]
+__all__ = ["AsyncClient", "Client", "RerankError", "Reranker", "Searcher", "load_model"]
 
 _MODULES = {
+    "AsyncClient": "client",
     "Client": "client",
     "RerankError": "core.errors",
     "Reranker": "reranker",
+    "Searcher": "search.searcher",
     "load_model": "core.model_store",
 }
 

@@ -1,9 +1,10 @@
 """Calls a rerank server over gRPC. Importing it does not load numba."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import grpc
 
@@ -28,14 +29,16 @@ class NoAnswerError(RerankError):
     """The call did not reach a server that could answer it. The same call may work later."""
 
 
-class Client:
-    """One connection, safe to share between threads. Close it, or use it in a `with` block.
+class _Connection:
+    """Close it, or use it in a `with` block.
 
     Args:
         token: The server's `server.token`.
         tls: True to trust the system's authorities, or a file of the ones to trust.
         client_cert: The files of a certificate and its key, for mutual TLS.
     """
+
+    _api: ClassVar[Any]
 
     def __init__(
         self,
@@ -58,10 +61,28 @@ class Client:
         if tls or client_cert:
             cert, key = client_cert or (None, None)
             credentials = grpc.ssl_channel_credentials(*map(_read, (tls, key, cert)))
-            self._channel = grpc.secure_channel(address, credentials, list(options.items()))
+            self._channel = self._api.secure_channel(address, credentials, list(options.items()))
         else:
-            self._channel = grpc.insecure_channel(address, list(options.items()))
+            self._channel = self._api.insecure_channel(address, list(options.items()))
         self._stub, self._events = RerankServiceStub(self._channel), EventServiceStub(self._channel)
+
+    @contextmanager
+    def _calling(self, method: Callable[..., Any], message: Any) -> Iterator[Any]:
+        """Yield the call's result, and word its failure."""
+        try:
+            yield method(message, timeout=self.timeout_ms / 1000, metadata=self._metadata)
+        except grpc.RpcError as error:
+            if refusal := _REFUSALS.get(error.code()):
+                raise refusal(error.details()) from None
+            raise NoAnswerError(
+                f"The rerank server at {self.address} gave {error.code().name}: {error.details()}"
+            ) from error
+
+
+class Client(_Connection):
+    """One connection, safe to share between threads."""
+
+    _api: ClassVar[Any] = grpc
 
     def rerank(
         self, query: str, documents: Sequence[Mapping[str, Any]] | None = None, **options: Any
@@ -70,25 +91,18 @@ class Client:
         return self.rank(build_request(query, documents, **options))
 
     def rank(self, request: RankRequest) -> Ranking:
-        return decode_ranking(self._call(self._stub.Rerank, encode_request(request)), request.ids)
+        with self._calling(self._stub.Rerank, encode_request(request)) as reply:
+            return decode_ranking(reply, request.ids)
 
     def send_events(self, events: Sequence[Mapping[str, Any]]) -> None:
         """The same call as `Reranker.send_events`."""
-        self._call(self._events.SendEvents, encode_events(read_events(events)))
+        with self._calling(self._events.SendEvents, encode_events(read_events(events))):
+            pass
 
     def reload(self) -> dict[str, str]:
         """Have the server load its config and models again, and return the models' versions."""
-        return dict(self._call(AdminServiceStub(self._channel).Reload, ReloadRequest()).model_versions)
-
-    def _call(self, method: Callable[..., Any], message: Any) -> Any:
-        try:
-            return method(message, timeout=self.timeout_ms / 1000, metadata=self._metadata)
-        except grpc.RpcError as error:
-            if refusal := _REFUSALS.get(error.code()):
-                raise refusal(error.details()) from None
-            raise NoAnswerError(
-                f"The rerank server at {self.address} gave {error.code().name}: {error.details()}"
-            ) from error
+        with self._calling(AdminServiceStub(self._channel).Reload, ReloadRequest()) as reply:
+            return dict(reply.model_versions)
 
     def close(self) -> None:
         self._channel.close()
@@ -98,6 +112,32 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio. Make it on the event loop that uses it."""
+
+    _api: ClassVar[Any] = grpc.aio
+
+    async def rerank(
+        self, query: str, documents: Sequence[Mapping[str, Any]] | None = None, **options: Any
+    ) -> Ranking:
+        request = build_request(query, documents, **options)
+        with self._calling(self._stub.Rerank, encode_request(request)) as call:
+            return decode_ranking(await call, request.ids)
+
+    async def send_events(self, events: Sequence[Mapping[str, Any]]) -> None:
+        with self._calling(self._events.SendEvents, encode_events(read_events(events))) as call:
+            await call
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
 
 def _read(path: File | bool | None) -> bytes | None:

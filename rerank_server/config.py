@@ -42,8 +42,18 @@ class PipelineConfig(Section):
     name: Name | None = Field(None, description="INDEX-rerank by default.")
     window: int = Field(100, ge=1, le=1000, description="How many of the top hits are reranked.")
     timeout_ms: int = Field(200, ge=1, le=60_000, description="How long a search waits for the server.")
-    server_address: Annotated[list[Address], Field(min_length=1), BeforeValidator(_as_list)] | None = Field(
-        None, description="Where nodes reach the server, or several; its own host:port by default."
+    server_address: (
+        Annotated[
+            list[Address],
+            Field(min_length=1),
+            BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
+        ]
+        | None
+    ) = Field(None, description="Where nodes reach the server, or several; its own host:port by default.")
+    http_url: str | None = Field(
+        None,
+        pattern=r"^https?://[^/@\s]+(/\S*)?$",
+        description="Deploy stock processors that call this URL, in place of the plugin.",
     )
 
 

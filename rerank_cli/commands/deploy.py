@@ -1,14 +1,17 @@
 """`rerank deploy`."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from rerank_cli.commands.judgments import DEFAULT_CONFIG, ConfigPath
-from rerank_cli.commands.serve import server_settings
+from rerank_cli.commands.serve import DEFAULT_ACCESS, ServerAccess, server_settings
 from rerank_cli.output import JsonFlag, note, print_json, say
 from rerank_server.core.errors import RerankError
+
+if TYPE_CHECKING:
+    from rerank_server.config import Config
+    from rerank_trainer.cluster.releases import Releases
 
 RELOAD_TIMEOUT_MS = 600_000
 
@@ -18,8 +21,7 @@ def deploy(
     config: ConfigPath = DEFAULT_CONFIG,
     dry_run: bool = False,
     rollback: Annotated[bool, Parameter(negative="")] = False,
-    ca_cert: Path | None = None,
-    client_cert: tuple[Path, Path] | None = None,
+    access: ServerAccess = DEFAULT_ACCESS,
     json: JsonFlag = False,
 ) -> None:
     """Put the config and its models live: write the pipeline, reload the servers, and try one search.
@@ -27,10 +29,7 @@ def deploy(
     Args:
         dry_run: Print the cluster setting and the pipeline, and change nothing.
         rollback: First put back the config and the models of the deployment before the last.
-        ca_cert: Authorities to trust in calling a server that has TLS; by default the system's.
-        client_cert: A certificate and its key, for a server that has mutual TLS.
     """
-    from rerank_server.client import Client
     from rerank_server.config import load_config
     from rerank_trainer.cluster import pipeline
     from rerank_trainer.cluster.connection import Cluster
@@ -43,25 +42,20 @@ def deploy(
     if rollback and (saved := releases.restore_previous()):
         note(f"Changes that were never deployed are kept in {saved}.")
     settings = load_config(config)
+    if settings.pipeline.http_url:
+        return _deploy_stock(settings, releases, dry_run, json)
     name, address = settings.pipeline_name, pipeline.server_address(settings)
     if dry_run:
         print_json(pipeline.deployment(settings, address))
         return
 
     def reload(server: str) -> dict[str, str]:
-        access = server_settings(config, {})
-        token, tls = access.token and access.token.get_secret_value(), ca_cert or bool(access.tls)
-        with Client(
-            server, timeout_ms=RELOAD_TIMEOUT_MS, token=token, tls=tls, client_cert=client_cert
-        ) as client:
+        with access.client(config, server, RELOAD_TIMEOUT_MS) as client:
             return client.reload()
 
     cluster = Cluster(settings)
     behind = roll_out(cluster, settings, reload)
-    try:
-        releases.record(settings)
-    except RerankError as error:
-        note(f"There will be no going back to this deployment. {error}")
+    _record(releases, settings)
     for why in behind.values():
         note(f"Not reloaded: {why}")
     if behind:
@@ -79,3 +73,30 @@ def deploy(
         say(f"Deployed {name}, which calls {address}. Search with:")
         say(f"  POST /{cluster.index}/_search?search_pipeline={name}")
         say('  {"query": ..., "ext": {"grpc_rerank": {"query": "what the user typed"}}}')
+
+
+def _record(releases: "Releases", settings: "Config") -> None:
+    try:
+        releases.record(settings)
+    except RerankError as error:
+        note(f"There will be no going back to this deployment. {error}")
+
+
+def _deploy_stock(settings: "Config", releases: "Releases", dry_run: bool, json: bool) -> None:
+    from rerank_trainer.cluster.connection import Cluster
+    from rerank_trainer.cluster.stock_pipeline import connector, deploy_stock, stock_pipeline
+
+    if dry_run:
+        return print_json(
+            {"connector": connector(settings, None), "pipeline": stock_pipeline(settings, "MODEL_ID")}
+        )
+    cluster, name = Cluster(settings), settings.pipeline_name
+    model_id = deploy_stock(cluster, settings, server_settings(settings.path, {}).plain_token)
+    _record(releases, settings)
+    note("If the config or a model changed, send the server SIGHUP.")
+    if json:
+        print_json({"pipeline": name, "index": cluster.index, "model_id": model_id})
+    else:
+        say(f"Deployed {name}, which calls {settings.pipeline.http_url}. Search with:")
+        say(f"  POST /{cluster.index}/_search?search_pipeline={name}")
+        say('  {"query": ..., "ext": {"ml_inference": {"params": {"query": "what the user typed"}}}}')

@@ -13,7 +13,8 @@ from ruamel.yaml import YAML
 
 from rerank_cli.demo import shop
 from rerank_server.core.errors import RerankError
-from rerank_trainer.cluster.checks import DATE_TYPES, NUMBER_TYPES
+from rerank_server.search.mappings import DATE_TYPES
+from rerank_trainer.cluster.checks import NUMBER_TYPES
 
 
 @dataclass(frozen=True)

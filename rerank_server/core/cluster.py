@@ -22,8 +22,11 @@ logging.getLogger("opensearch").addHandler(logging.NullHandler())
 class Connection:
     """The cluster and index that a config names. Safe to share between threads."""
 
-    def __init__(self, settings: OpenSearchConfig, config_path: Path, *, timeout_s: float = 120) -> None:
+    def __init__(
+        self, settings: OpenSearchConfig, config_path: Path, *, timeout_s: float = 120, retries: bool = True
+    ) -> None:
         address = urlsplit(settings.url)
+        self._pauses = RETRY_PAUSES_SECONDS if retries else ()
         self.index, self.config_path = settings.index, config_path
         self.url = f"{address.scheme}://{address.netloc.rpartition('@')[2]}"  # without any password
         files = {
@@ -55,7 +58,7 @@ class Connection:
     def call(self, method: str, path: str, body: Any = None, **params: str | int) -> Any:
         """Send one request, pausing and repeating while the cluster is too busy."""
         headers = {"content-type": "application/x-ndjson"} if isinstance(body, str) else None
-        for pause in (*RETRY_PAUSES_SECONDS, None):
+        for pause in (*self._pauses, None):
             try:
                 return self.client.transport.perform_request(
                     method, path, params=dict(params), body=body, headers=headers
@@ -68,6 +71,26 @@ class Connection:
                 raise RerankError(
                     f"{self.url} does not answer as OpenSearch does. Check opensearch.url."
                 ) from error
+
+    def check_whole(self, reply: dict[str, Any]) -> None:
+        """The engine answers a search that partly failed as it does any other."""
+        shards = reply.get("_shards", {})
+        if "error" in reply:
+            raise RerankError(
+                f'A search of "{self.index}" failed: {reason_of(reply)}. '
+                f"Check the queries in {self.config_path}, and the cluster."
+            )
+        if shards.get("failed") or shards.get("successful", 0) < shards.get("total", 0):
+            cause = reason_of(shards["failures"][0]) if shards.get("failures") else "it is not available"
+            raise RerankError(
+                f'A shard of "{self.index}" failed, so results would be partial: {cause}. '
+                "Mend it, and run again."
+            )
+        if reply.get("timed_out") or reply.get("terminated_early"):
+            raise RerankError(
+                f'A search of "{self.index}" stopped early, so its results are partial. '
+                "Run again when the cluster is less busy."
+            )
 
     def _describe(self, error: exceptions.TransportError) -> str:
         if isinstance(error, exceptions.ConnectionError):

@@ -74,6 +74,10 @@ class DocumentFields(Mapping[Key, FieldValues]):
             return None
 
 
+def values_at(document: Mapping[str, Any], path: str) -> list[Any]:
+    return [value for value in _leaves(document, path, 0) if not is_missing(value)]
+
+
 def _leaves(value: Any, path: str | None, depth: int) -> Iterator[Any]:
     """Yield the values at `path`, or at None those of the value itself. A key may hold dots."""
     _check_depth(depth, path or "")

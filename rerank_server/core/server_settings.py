@@ -34,6 +34,10 @@ class ServerConfig(BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str
         return token
 
     @property
+    def plain_token(self) -> str | None:
+        return self.token.get_secret_value() if self.token else None
+
+    @property
     def checks_callers(self) -> bool:
         return bool(self.token or (self.tls and self.tls.client_ca))
 

@@ -102,10 +102,8 @@ def _open_port(server: grpc.Server, settings: ServerConfig) -> int:
     try:
         if not (tls := settings.tls):
             return server.add_insecure_port(address)
-        pair, client_ca = (
-            (tls.key.read_bytes(), tls.cert.read_bytes()),
-            tls.client_ca and tls.client_ca.read_bytes(),
-        )
+        pair = (tls.key.read_bytes(), tls.cert.read_bytes())
+        client_ca = tls.client_ca.read_bytes() if tls.client_ca else None
         return server.add_secure_port(
             address, grpc.ssl_server_credentials([pair], client_ca, bool(client_ca))
         )

@@ -25,7 +25,7 @@ def json_route(service: Service, path: str, handle: Callable[[bytes], Any]) -> R
 
     async def endpoint(request: Request) -> Response:
         try:
-            reply = await _on_pool(service, handle, await _read(request))
+            reply = await _on_pool(service, handle, await read_body(request))
         except Exception as error:
             reply = service.fail("http", error)
         return json_response(reply)
@@ -54,7 +54,7 @@ def parse_json(body: bytes, schema: type[T]) -> T:
         raise RerankError(f"Cannot read the body: {error}.") from None
 
 
-async def _read(request: Request) -> bytes:
+async def read_body(request: Request) -> bytes:
     chunks, size = [], 0
     too_large = TooLargeError(
         f"A body may hold {MAX_BODY_BYTES // 2**20} MiB. Send fewer or shorter documents."

@@ -1,8 +1,9 @@
 """The HTTP server, on a thread beside gRPC's."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -16,10 +17,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rerank_server.core.server_settings import ServerConfig, is_loopback, join_address
 from rerank_server.transport.access import NO_TOKEN, bind, has_token, tls_context
-from rerank_server.transport.failures import AccessError
+from rerank_server.transport.failures import AccessError, Failure
 from rerank_server.transport.http_events import event_routes
 from rerank_server.transport.http_json import json_response
 from rerank_server.transport.http_rerank import rerank_routes
+from rerank_server.transport.http_score import score_route
 from rerank_server.transport.service import DRAIN_SECONDS, Service
 from rerank_server.transport.telemetry import Counts, Exposition
 
@@ -38,16 +40,22 @@ def _app(service: Service, all_counts: Callable[[], Mapping[int, Counts]]) -> AS
         Route(READY, ready),
         Route("/metrics", metrics),
         *rerank_routes(service),
+        score_route(service),
         *event_routes(service),
     ]
-    app = Starlette(routes=routes)
+    return guarded(Starlette(routes=routes), service.settings, [READY], partial(service.fail, "http"))
 
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        objection = None if scope["path"] == READY else _objection(service.settings, Headers(scope=scope))
-        answer = json_response(service.fail("http", AccessError(objection))) if objection else app
-        await answer(scope, receive, send)
 
-    return guarded
+def guarded(
+    app: ASGIApp, settings: ServerConfig, public: Collection[str], fail: Callable[[Exception], Failure]
+) -> ASGIApp:
+    """Put all but the `public` paths behind the server's access rules."""
+
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        objection = None if scope["path"] in public else _objection(settings, Headers(scope=scope))
+        await (json_response(fail(AccessError(objection))) if objection else app)(scope, receive, send)
+
+    return guard
 
 
 def _objection(settings: ServerConfig, headers: Headers) -> str | None:
@@ -66,12 +74,18 @@ def _objection(settings: ServerConfig, headers: Headers) -> str | None:
     return None
 
 
+def http_listening(
+    service: Service, all_counts: Callable[[], Mapping[int, Counts]]
+) -> AbstractContextManager[str]:
+    return listening(_app(service, all_counts), service.settings, "--http-port")
+
+
 @contextmanager
-def http_listening(service: Service, all_counts: Callable[[], Mapping[int, Counts]]) -> Iterator[str]:
+def listening(app: ASGIApp, settings: ServerConfig, port_flag: str) -> Iterator[str]:
     """Serve, and yield the URL. Leaving drains the requests."""
-    settings, tls = service.settings, service.settings.tls
+    tls = settings.tls
     config = uvicorn.Config(
-        _app(service, all_counts),
+        app,
         lifespan="off",
         ws="none",
         log_config=None,
@@ -84,7 +98,7 @@ def http_listening(service: Service, all_counts: Callable[[], Mapping[int, Count
     )
     config.load()
     config.ssl = tls_context(tls) if tls else None
-    with bind(settings.host, settings.http_port or 0, "--http-port", shared=settings.workers > 1) as bound:
+    with bind(settings.host, settings.http_port or 0, port_flag, shared=settings.workers > 1) as bound:
         bound.listen(config.backlog)
         url = f"{'https' if tls else 'http'}://{join_address(settings.host, bound.getsockname()[1])}"
         server = uvicorn.Server(config)

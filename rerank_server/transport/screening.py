@@ -100,7 +100,7 @@ def _count_entries(data: np.ndarray, nesting: np.ndarray) -> int:
 
 @kernel(no_cpython_wrapper=True)
 def _varint(data: np.ndarray, at: int) -> tuple[int, int]:
-    value = 0
+    value: Any = 0
     for shift in range(0, 70, 7):
         if at == len(data):
             break

@@ -50,7 +50,7 @@ def train_rankboost(
     columns, meanings = _binned(fit, is_categorical, params.max_bins or 255)
     order = np.lexsort((gains, np.repeat(np.arange(train.n_queries), train.sizes)))
     root_weights = np.ones(train.n_rows) if train.weights is None else np.sqrt(train.weights)
-    scores, stumps, categories, history = np.zeros(columns.shape[1]), [], [], []
+    scores, stumps, categories, history = np.zeros(columns.shape[1]), [], list[int](), []
     for _ in range(params.n_estimators):
         potentials = _potentials(scores, gains, root_weights, order, train.offsets)
         feature, goes_right, edge = _best_stump(_histograms(columns, potentials), is_categorical)
@@ -120,7 +120,7 @@ def _stump(
 
 
 def _covers(goes_right: np.ndarray) -> list[int]:
-    return [len(goes_right), np.count_nonzero(~goes_right), np.count_nonzero(goes_right)]
+    return [len(goes_right), int((~goes_right).sum()), int(goes_right.sum())]
 
 
 @kernel

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
 from rerank_server.core.errors import FeatureMismatchError
 from rerank_server.core.features.fields import read_field, reduce_values
-from rerank_server.core.features.terms import count_shared, split_terms
+from rerank_server.core.features.terms import count_shared, pair_up, split_terms
 from rerank_server.core.parsing import parse_number
 from rerank_server.core.request import FieldKind, RankRequest
 from rerank_server.core.tables import category_code
@@ -138,14 +138,17 @@ class OverlapFeature(Definition):
     """The terms that the query and a text field share."""
 
     overlap: FieldPath
-    form: Literal["query_share", "field_share", "count"] = "query_share"
+    form: Literal["query_share", "field_share", "count", "pairs"] = "query_share"
 
     def reads(self) -> tuple[str, FieldKind]:
         return self.overlap, "text"
 
     def compute(self, request: RankRequest) -> np.ndarray:
         hashes, offsets, present = _terms_by_candidate(request, self.overlap)
-        query = np.array(sorted(set(split_terms([request.query])[0].tolist())), np.int64)
+        terms, ends = split_terms([request.query])
+        if self.form == "pairs":
+            hashes, terms = pair_up(hashes, offsets), pair_up(terms, ends)[:-1]
+        query = np.array(sorted(set(terms.tolist())), np.int64)
         n_distinct, n_occurrences = count_shared(hashes, offsets, query)
         if self.form == "field_share":
             return np.where(present, n_occurrences / np.maximum(offsets[1:] - offsets[:-1], 1), np.nan)

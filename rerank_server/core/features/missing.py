@@ -32,7 +32,7 @@ class MissingWatch:
             is_unusual = (shares >= 10 * trained + 0.1) | (
                 (trained <= 0.95) & (1 - shares <= (1 - trained) / 10)
             )
-            for at in np.flatnonzero(is_unusual):
+            for at in np.flatnonzero(is_unusual).tolist():
                 if (name := self._names[at]) not in self.counts:
                     message = (
                         'The feature "%s" is missing in %.0f%% of hits, and was in %.0f%% of training rows'

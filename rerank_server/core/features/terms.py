@@ -59,6 +59,14 @@ def _split(codes: np.ndarray, lengths: np.ndarray, folding: np.ndarray) -> tuple
     return hashes[:n_terms], offsets
 
 
+def pair_up(hashes: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Return a hash of each term with the next. The last of a text pairs with nothing, and gets 0."""
+    pairs = np.zeros_like(hashes)
+    pairs[:-1] = hashes[:-1] * 0x100000001B3 ^ hashes[1:]
+    pairs[offsets[offsets > 0] - 1] = 0
+    return pairs
+
+
 @kernel
 def count_shared(hashes: np.ndarray, offsets: np.ndarray, query: np.ndarray) -> np.ndarray:
     """Return, per candidate, how many of the sorted, distinct `query` terms it has, and how often in all."""

@@ -7,9 +7,9 @@ from typing import Any
 from rerank_server.config import Config
 from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.features.definitions import QueryFeature
-from rerank_trainer.cluster.connection import Cluster
+from rerank_server.search.mappings import DATE_TYPES
+from rerank_trainer.cluster.connection import PLUGIN_NAME, Cluster
 
-PLUGIN_NAME = "grpc-rerank"
 NUMBER_TYPES = {
     "byte",
     "short",
@@ -23,7 +23,6 @@ NUMBER_TYPES = {
     "boolean",
     "rank_feature",
 }
-DATE_TYPES = {"date", "date_nanos"}
 # Queries that name their field as a key, and the other keys that they allow beside it.
 _KEYED_BY_FIELD = {
     *(
@@ -43,19 +42,18 @@ _SOURCE_SAMPLE = 500
 
 
 def check_cluster(cluster: Cluster, config: Config) -> str:
-    """Return the OpenSearch version, once the index, its fields and the plugin are found."""
+    """Return the OpenSearch version, once the index and its fields are found."""
     _check_fields(cluster, config)
-    nodes = cluster.call(
-        "GET", "/_nodes/plugins", filter_path="nodes.*.name,nodes.*.version,nodes.*.plugins.name"
-    )["nodes"]
-    for node in nodes.values():
-        version: str = node["version"].removesuffix("-SNAPSHOT")
-        if {"name": PLUGIN_NAME} not in node.get("plugins", ()):
-            raise RerankError(
-                f'Node "{node["name"]}" lacks the {PLUGIN_NAME} plugin. Run `rerank plugin build '
-                f"--opensearch-version {version}`, install the zip on every node, and restart them."
-            )
-    return version
+    return min(version for version, _ in cluster.nodes.values())
+
+
+def check_plugin(cluster: Cluster) -> None:
+    for name in cluster.nodes_without(PLUGIN_NAME):
+        raise RerankError(
+            f'Node "{name}" lacks the {PLUGIN_NAME} plugin. Run `rerank plugin build --opensearch-version '
+            f"{cluster.nodes[name][0]}`, install the zip on every node, and restart them. "
+            "On a cluster that takes no plugin, use `Searcher` or pipeline.http_url."
+        )
 
 
 def _check_fields(cluster: Cluster, config: Config) -> None:

@@ -3,12 +3,16 @@
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from rerank_server.config import Config
-from rerank_server.core.cluster import RETRY_PAUSES_SECONDS, TOO_MANY_REQUESTS, Connection, reason_of
-from rerank_server.core.errors import RerankError
+from rerank_server.core.cluster import RETRY_PAUSES_SECONDS, TOO_MANY_REQUESTS, Connection
 
+if TYPE_CHECKING:
+    from rerank_server.search.named_queries import NamedQueries
+
+PLUGIN_NAME = "grpc-rerank"
 _STATUS_FIELDS = ("error", "status", "timed_out", "terminated_early", "_shards")
 
 
@@ -32,27 +36,29 @@ class Cluster(Connection):
             if any(map(_was_rejected, found["responses"])):
                 time.sleep(pause)
         for reply in replies.values():
-            self._check(reply)
+            self.check_whole(reply)
         return [replies[at] for at in range(len(searches))]
 
-    def _check(self, reply: dict[str, Any]) -> None:
-        shards = reply.get("_shards", {})
-        if "error" in reply:
-            raise RerankError(
-                f'A search of "{self.index}" failed: {reason_of(reply)}. '
-                f"Check the queries in {self.config_path}, and the cluster."
+    @cached_property
+    def nodes(self) -> dict[str, tuple[str, dict[str, str]]]:
+        """By name, each node's version and its plugins' versions."""
+        kept = "nodes.*.name,nodes.*.version,nodes.*.plugins.name,nodes.*.plugins.version"
+        return {
+            node["name"]: (
+                node["version"].removesuffix("-SNAPSHOT"),
+                {plugin["name"]: plugin.get("version", "") for plugin in node.get("plugins", ())},
             )
-        if shards.get("failed") or shards.get("successful", 0) < shards.get("total", 0):
-            cause = reason_of(shards["failures"][0]) if shards.get("failures") else "it is not available"
-            raise RerankError(
-                f'A shard of "{self.index}" failed, so results would be partial: {cause}. '
-                "Mend it, and run again."
-            )
-        if reply.get("timed_out") or reply.get("terminated_early"):
-            raise RerankError(
-                f'A search of "{self.index}" stopped early, so its results are partial. '
-                "Run again when the cluster is less busy."
-            )
+            for node in self.call("GET", "/_nodes/plugins", filter_path=kept)["nodes"].values()
+        }
+
+    def nodes_without(self, plugin: str = PLUGIN_NAME) -> list[str]:
+        return [name for name, (_, plugins) in self.nodes.items() if plugin not in plugins]
+
+    @cached_property
+    def named_queries(self) -> "NamedQueries":
+        from rerank_server.search.named_queries import NamedQueries
+
+        return NamedQueries(self)
 
 
 def _was_rejected(reply: dict[str, Any]) -> bool:

@@ -1,10 +1,11 @@
-"""Reads documents' fields through the plugin, so that they arrive as a served request would hold them."""
+"""Reads features and fields as a served request would hold them: through the plugin, or by named queries."""
 
 import base64
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rerank_server.api.v1.rerank_pb2 import RerankRequest
+from rerank_server.core.documents import build_request
 from rerank_server.core.errors import RerankError
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.request import RankRequest
@@ -17,7 +18,29 @@ from rerank_trainer.cluster.pipeline import logging_pipeline
 _IDS_PER_SEARCH = 500
 
 
-def logged_request(reply: dict[str, Any], query: str) -> RankRequest:
+def log_requests(cluster: Cluster, searches: Sequence[dict[str, Any]]) -> list[RankRequest]:
+    """Return what serving would send, for searches that each hold a `logging_pipeline`."""
+    if cluster.nodes_without():
+        return [_by_named_queries(cluster, search) for search in searches]
+    replies = cluster.search_each(searches, keep=["ext"])
+    return [
+        _from_plugin(reply, each["ext"]["grpc_rerank"]["query"])
+        for each, reply in zip(searches, replies, strict=True)
+    ]
+
+
+def _by_named_queries(cluster: Cluster, search: dict[str, Any]) -> RankRequest:
+    wanted = search["search_pipeline"]["request_processors"][0]["grpc_rerank"]
+    queries = {each["column"]: each["template"] for each in wanted["queries"]}
+    fields = [(each["path"], each["kind"]) for each in wanted["fields"]]
+    about = build_request(**search["ext"]["grpc_rerank"])
+    hits = cluster.named_queries.fetch(
+        {"query": search["query"], "size": wanted["window"]}, queries, fields, about
+    )
+    return cluster.named_queries.describe(hits, queries, fields, about)
+
+
+def _from_plugin(reply: dict[str, Any], query: str) -> RankRequest:
     outcome = reply.get("ext", {}).get("grpc_rerank", {})
     if "request" not in outcome:
         raise RerankError(
@@ -47,7 +70,7 @@ def fetch_texts(
             "search_pipeline": pipeline,
             "ext": {"grpc_rerank": {"query": "documents"}},
         }
-        request = logged_request(cluster.search_each([search], keep=["ext"])[0], "documents")
+        (request,) = log_requests(cluster, [search])
         if len(request.ids):
             texts.update(zip(request.ids, texts_of(text, request), strict=True))
             absent = {path: None for path in absent if not request.fields[path, "text"].counts.any()}

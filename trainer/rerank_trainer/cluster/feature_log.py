@@ -19,7 +19,7 @@ from rerank_server.core.features.definitions import FirstStageFeature
 from rerank_server.core.features.feature_set import FeatureSet, Window
 from rerank_trainer.cluster.checks import check_cluster
 from rerank_trainer.cluster.connection import Cluster
-from rerank_trainer.cluster.documents import logged_request
+from rerank_trainer.cluster.documents import log_requests
 from rerank_trainer.cluster.pipeline import logging_pipeline
 from rerank_trainer.cluster.resuming import KeptBatches
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
@@ -224,8 +224,7 @@ def _log_batch(
         for query, ids in plan
     ]
     logged, window = [], None
-    for (query, ids), reply in zip(plan, cluster.search_each(searches, keep=["ext"]), strict=True):
-        request = logged_request(reply, query.text)
+    for (query, ids), request in zip(plan, log_requests(cluster, searches), strict=True):
         matrix = (unseen.of(query.text) or features).compute(request, window if ids else None)
         window = window if ids else Window(request, matrix)
         if ids or adds_negatives:

@@ -10,7 +10,8 @@ from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.server_settings import join_address
-from rerank_trainer.cluster.checks import check_cluster
+from rerank_server.scoring.first_stage import FIRST_STAGE
+from rerank_trainer.cluster.checks import check_cluster, check_plugin
 from rerank_trainer.cluster.connection import Cluster
 
 
@@ -72,6 +73,7 @@ def check_deployable(cluster: Cluster, config: Config) -> dict[str, str]:
     if models := config.load_models():
         config.require("features")
     version = check_cluster(cluster, config)
+    check_plugin(cluster)
     for name, model in models.items():
         trained_on = model.facts.get("opensearch_version", version)
         if trained_on.partition(".")[0] != version.partition(".")[0]:
@@ -89,12 +91,15 @@ def deploy(cluster: Cluster, config: Config, address: str) -> None:
         cluster.call("PUT", path, body)
 
 
-def try_search(cluster: Cluster, config: Config) -> dict[str, Any]:
-    """Return what the plugin says of a search. A new connection may take a moment, so it has a few tries."""
+def try_search(cluster: Cluster, config: Config, model: str | None = None) -> dict[str, Any]:
+    """Return what the plugin says of a search. A new connection may take a moment, so it has a few tries.
+
+    The search names its model, which keeps it out of any experiment.
+    """
     search = {
         "_source": False,
         "search_pipeline": config.pipeline_name,
-        "ext": {"grpc_rerank": {"query": "trial"}},
+        "ext": {"grpc_rerank": {"query": "trial", "model": model or next(iter(config.models), FIRST_STAGE)}},
     }
     for pause_seconds in (0, 0.2, 0.5, 1):
         time.sleep(pause_seconds)

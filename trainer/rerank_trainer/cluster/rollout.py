@@ -49,14 +49,14 @@ def roll_out(cluster: Cluster, config: Config, reload: Callable[[str], dict[str,
 def _sending_both(pipeline: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     """Return `pipeline`, with the queries and fields of `other` too."""
     joined = copy.deepcopy(pipeline)
-    ours, theirs = (
-        next(
-            (step["grpc_rerank"] for step in each.get("request_processors", ()) if "grpc_rerank" in step), {}
-        )
-        for each in (joined, other)
-    )
+    ours, theirs = _window_settings(joined), _window_settings(other)
     for part, keys in (("queries", ["column"]), ("fields", ["path", "kind"])):
         known = [[entry[key] for key in keys] for entry in ours.get(part, ())]
         if added := [entry for entry in theirs.get(part, ()) if [entry[key] for key in keys] not in known]:
             ours[part] = [*ours.get(part, ()), *added]
     return joined
+
+
+def _window_settings(pipeline: dict[str, Any]) -> dict[str, Any]:
+    steps = pipeline.get("request_processors", ())
+    return next((step["grpc_rerank"] for step in steps if "grpc_rerank" in step), {})

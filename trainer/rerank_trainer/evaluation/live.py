@@ -13,7 +13,7 @@ from rerank_server.core.request import FieldKind
 from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_server.scoring.scorer import Scorer
 from rerank_trainer.cluster.connection import Cluster
-from rerank_trainer.cluster.documents import logged_request
+from rerank_trainer.cluster.documents import log_requests
 from rerank_trainer.cluster.pipeline import logging_pipeline
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search
 from rerank_trainer.datasets.dataset import RankingDataset
@@ -83,8 +83,7 @@ def score_in_process(
         searches = [
             first_stage_search(config, each, among=list(each.grades), pipeline=pipeline) for each in batch
         ]
-        for at, reply in enumerate(cluster.search_each(searches, keep=["ext"]), first):
-            request = logged_request(reply, queries[at].text)
+        for at, request in enumerate(log_requests(cluster, searches), first):
             row_of = {doc_id: row for row, doc_id in enumerate(queries[at].grades, dataset.offsets[at])}
             scores[[row_of[doc_id] for doc_id in request.ids]] = scorer.score(request).values
             progress(1)

@@ -103,7 +103,7 @@ class Descent:
 
     def _gradient_norms(self, outputs: torch.Tensor, slopes: np.ndarray) -> np.ndarray:
         """Of each task alone, at the last shared layer."""
-        shared, norms = (self.network.layers or [self.network.heads])[-1].weight, []
+        shared, norms = (self.network.layers or [self.network.heads])[-1].get_parameter("weight"), []
         for only in np.eye(slopes.shape[1], dtype=np.float32):
             own = torch.from_numpy(slopes * only).to(self._device)
             norms.append(float(torch.autograd.grad(outputs, shared, own, retain_graph=True)[0].norm()))

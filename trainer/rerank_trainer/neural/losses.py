@@ -131,8 +131,8 @@ def _pair_weights(kind: int, lists: Lists) -> tuple[np.ndarray, np.ndarray]:
     if kind != _IRSVM:
         return importances, np.full(len(sizes), 1 / n_pairs[n_pairs > 0].mean())
     is_top = np.r_[cell_query[1:] != cell_query[:-1], True] & (levels[cell_level] > 0)
-    drops = np.bincount(cell_level[is_top], 1 / (n_rows * levels[cell_level])[is_top], len(levels))
-    drops /= np.bincount(cell_level)
+    summed = np.bincount(cell_level[is_top], 1 / (n_rows * levels[cell_level])[is_top], len(levels))
+    drops = summed / np.bincount(cell_level)
     return (drops / (drops * levels).max())[level], 1 / np.maximum(n_pairs, 1)
 
 

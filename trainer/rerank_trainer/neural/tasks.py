@@ -70,9 +70,8 @@ def _several(fit: Fit, params: MultiTaskParams) -> Tasks:
         shares = [weights[head] * judge.n_queries**0.5 for head, judge in judges]
         return float(np.average([judge(scores[:, head]) for head, judge in judges], weights=shares))
 
-    return Tasks(
-        losses, Balancer(given if isinstance(given, str) else weights, len(names)), fit.valid and validate
-    )
+    balancer = Balancer(given if isinstance(given, str) else weights, len(names))
+    return Tasks(losses, balancer, validate if fit.valid else None)
 
 
 def _suited_loss(fit: Fit, gains: np.ndarray) -> LossName:

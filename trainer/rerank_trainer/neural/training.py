@@ -69,7 +69,7 @@ def train_network(
         tried = _descend(trial, params, encoding, n_epochs)[1]
         n_epochs, history = tried.n_kept, tried.history
     network, progress, task_weights = _descend(fit, params, encoding, n_epochs)
-    forget_checkpoints(trial and trial.checkpoint(params), fit.checkpoint(params))
+    forget_checkpoints(trial.checkpoint(params) if trial else None, fit.checkpoint(params))
 
     facts = fit.facts(params, progress.history or history, progress.n_kept)
     if heads := params.label_names if isinstance(params, MultiTaskParams) else []:
@@ -134,7 +134,8 @@ def _descend(
                 n_epochs_run = progress.n_epochs + 1
                 n_kept = params.best_round(history) if history else n_epochs_run
                 best = descent.averaged_weights.clone() if n_kept == n_epochs_run else progress.best
-                progress = _Progress(n_epochs_run, n_kept, history, best, checkpoint and descent.state())
+                state = descent.state() if checkpoint else None
+                progress = _Progress(n_epochs_run, n_kept, history, best, state)
                 fit.options.progress(1)
                 if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                     _save(progress, checkpoint)

@@ -1,0 +1,1 @@
+"""Reranked searches without the plugin."""

@@ -1,0 +1,135 @@
+"""Gets from a stock cluster the request that the plugin would build: scores by named queries, and fields."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rerank_server.core.cluster import Connection
+from rerank_server.core.document_fields import values_at
+from rerank_server.core.parsing import parse_date
+from rerank_server.core.request import FieldKind, FieldValues, RankRequest
+from rerank_server.core.tables import as_text
+from rerank_server.core.templates import render
+from rerank_server.search.mappings import DATE_TYPES, IndexFields
+
+Hit = dict[str, Any]
+_DECIMAL = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*", re.ASCII)
+
+
+class NamedQueries:
+    """Safe to share between threads."""
+
+    def __init__(self, cluster: Connection) -> None:
+        self._cluster = cluster
+        self._indexes = self._read_mappings()
+
+    def fetch(
+        self,
+        search: Mapping[str, Any],
+        queries: Mapping[str, Any],
+        fields: Sequence[tuple[str, FieldKind]],
+        about: RankRequest,
+    ) -> list[Hit]:
+        """Run a search, whose hits then carry all that `describe` needs. `about` fills in the templates."""
+        values = {"query": about.query, "now": str(about.time_ms)}
+        values |= {f"context.{key}": value for key, value in about.context.items()}
+        values |= {"user_id": about.user_id} if about.user_id else {}
+        named = []
+        for number, template in enumerate(queries.values()):
+            with suppress(KeyError):  # the search lacks a value, so the feature is missing
+                named.append({"bool": {"must": render(template, values), "_name": f"feature {number}"}})
+        indexes = self._indexes.values()
+        sources = {source for path, _ in fields for index in indexes for source in index.sources_of(path)}
+        body = {
+            **search,
+            # Here they change neither what matches nor any score.
+            "post_filter": {"bool": {"filter": {"match_all": {}}, "should": named}},
+            "_source": sorted(sources) or False,
+            "fields": [
+                {"field": path, "format": "epoch_millis"}
+                for path, kind in fields
+                if self._is_date(path, kind)
+            ],
+            "track_total_hits": False,
+            "search_pipeline": "_none",
+        }
+        # Only the URL's parameter prints the scores, and `_msearch` does not take it.
+        reply = self._cluster.call(
+            "POST", f"{self._cluster.index_path}/_search", body, include_named_queries_score="true"
+        )
+        self._cluster.check_whole(reply)
+        if any(hit["_index"] not in self._indexes for hit in reply["hits"]["hits"]):  # an alias has moved
+            before, self._indexes = self._indexes, self._read_mappings()
+            if self._indexes.keys() != before.keys():
+                return self.fetch(search, queries, fields, about)
+        return reply["hits"]["hits"]
+
+    def describe(
+        self,
+        hits: Sequence[Hit],
+        queries: Mapping[str, Any],
+        fields: Sequence[tuple[str, FieldKind]],
+        about: RankRequest,
+    ) -> RankRequest:
+        """Return `about` with these hits as its candidates."""
+        matched = [hit.get("matched_queries", {}) for hit in hits]
+        names = [f"feature {number}" for number in range(len(queries))]
+        matrix = np.array([[each.get(name, np.nan) for name in names] for each in matched], np.float32)
+        return replace(
+            about,
+            ids=[hit["_id"] for hit in hits],
+            first_stage_scores=np.array([hit["_score"] for hit in hits], np.float32),
+            columns=tuple(queries),
+            matrix=matrix.reshape(len(hits), len(names)),
+            fields={(path, kind): self._column(hits, path, kind) for path, kind in fields},
+            whole_documents=False,
+        )
+
+    def _column(self, hits: Sequence[Hit], path: str, kind: FieldKind) -> FieldValues:
+        indexes = {
+            name: self._indexes.get(name) or IndexFields({}) for name in {hit["_index"] for hit in hits}
+        }
+        sources = {name: index.sources_of(path) for name, index in indexes.items()}
+        is_date, found = self._is_date(path, kind), list[list[Any]]()
+        for hit in hits:
+            values: list[Any]
+            if is_date:
+                values = [math.floor(float(each)) for each in hit.get("fields", {}).get(path, ())]
+            else:
+                source = hit.get("_source", {})
+                values = [value for each in sources[hit["_index"]] for value in values_at(source, each)]
+            if kind == "text":
+                found.append(list(map(as_text, values)))
+            else:
+                is_boolean = indexes[hit["_index"]].type_of(path) == "boolean"
+                numbers = (_number(each, kind, is_boolean) for each in values)
+                found.append([number for number in numbers if math.isfinite(number)])
+        flat = [value for values in found for value in values]
+        return FieldValues(
+            np.array(list(map(len, found)), np.int32), flat if kind == "text" else np.array(flat, float)
+        )
+
+    def _is_date(self, path: str, kind: FieldKind) -> bool:
+        """Only the engine can read a date in its mapping's own format."""
+        types = {index.type_of(path) for index in self._indexes.values()} - {None}
+        return kind == "date" and bool(types) and types <= DATE_TYPES
+
+    def _read_mappings(self) -> dict[str, IndexFields]:
+        reply = self._cluster.call("GET", f"{self._cluster.index_path}/_mapping")
+        return {name: IndexFields(index["mappings"]) for name, index in reply.items()}
+
+
+def _number(value: Any, kind: FieldKind, is_boolean: bool) -> float:
+    """Return NaN for a value of another kind, which the plugin skips too."""
+    if not isinstance(value, str):
+        return math.nan if kind == "date" and isinstance(value, bool) else float(str(value + 0))
+    if kind == "date":
+        return parse_date(value)
+    if is_boolean:
+        return {"true": 1.0, "false": 0.0}.get(value, math.nan)
+    return float(value) if _DECIMAL.fullmatch(value) else math.nan

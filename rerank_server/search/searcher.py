@@ -1,0 +1,194 @@
+"""Does in Python what the plugin does in a node: widens a search, reranks the window and cuts the page."""
+
+import logging
+import os
+import time
+import uuid
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, TypeAdapter
+
+from rerank_server.client import Client, NoAnswerError
+from rerank_server.config import Config, load_config
+from rerank_server.core.cluster import Connection
+from rerank_server.core.documents import build_request
+from rerank_server.core.errors import FeatureMismatchError, RerankError, UnknownModelError
+from rerank_server.core.request import Ranking, RankRequest
+from rerank_server.core.settings import Section
+from rerank_server.core.validation import validated
+from rerank_server.reranker import Reranker
+from rerank_server.search.named_queries import Hit, NamedQueries
+
+EXT = "grpc_rerank"
+_BY_SCORE: tuple[Any, ...] = (None, [], "_score", {"_score": "desc"}, {"_score": {"order": "desc"}})
+_CODES = {
+    FeatureMismatchError: "feature_mismatch",
+    UnknownModelError: "unknown_model",
+    NoAnswerError: "unavailable",
+}
+_log = logging.getLogger(__name__)
+
+
+class _Params(Section):
+    query: str
+    user_id: str | None = None
+    query_id: str | None = None
+    context: dict[str, bool | int | float | str | None] = Field({})
+    time_ms: int | None = None
+    model: str | None = None
+    arm: str | None = None
+    weights: dict[str, float] | None = None
+
+
+_PARAMS = TypeAdapter(_Params)
+
+
+def read_params(written: Any, **more: Any) -> RankRequest:
+    """Return the search that an `ext.grpc_rerank` block describes, with no candidates yet."""
+    given = validated(_PARAMS, written, f"ext.{EXT}").model_dump(exclude_none=True)
+    return build_request(**{"query_id": str(uuid.uuid4()), **given, **more})
+
+
+class Searcher:
+    """Searches the config's index and reranks the hits, with no plugin. Safe to share between threads.
+
+    Args:
+        config: A rerank.yaml.
+        reranker: A `Client` of a server, or a `Reranker`. By default the config's models, in this process.
+    """
+
+    def __init__(
+        self,
+        config: Config | str | os.PathLike[str] = "rerank.yaml",
+        reranker: Client | Reranker | None = None,
+    ) -> None:
+        config = config if isinstance(config, Config) else load_config(config)
+        self._cluster = Connection(config.require("opensearch"), config.path, timeout_s=10, retries=False)
+        self._named, self._window = NamedQueries(self._cluster), config.pipeline.window
+        self._queries = config.feature_set.queries
+        self._fields = list(dict.fromkeys(read for _, read in config.fields_to_read))
+        self._reranker, self._is_own = reranker or Reranker.from_config(config), reranker is None
+        if isinstance(self._reranker, Reranker):
+            self._reranker.warm_up()
+
+    def search(self, body: Mapping[str, Any], **params: Any) -> dict[str, Any]:
+        """Return OpenSearch's response to a body that may hold `ext.grpc_rerank`, as the pipeline would.
+
+        `params` go to opensearch-py's `search`, whose errors are raised as they are.
+        """
+        body, ext = dict(body), dict(body.get("ext", {}))
+        if (written := ext.pop(EXT, None)) is None:
+            return self._search(body, params)
+        if misplaced := params.keys() & {"from_", "size", "sort", "stored_fields"}:
+            raise RerankError(
+                f"Put `{misplaced.pop().rstrip('_')}` in the body of a search that is reranked."
+            )
+        body.pop("ext")
+        body |= {"ext": ext} if ext else {}
+        start, size = int(body.get("from", 0)), int(body.get("size", 10))
+        about = read_params(written, offset=start, size=size)
+        if reason := self._why_left_alone(body, params, start, size):
+            reply, outcome = self._search(body, params), {"reranked": False, "reason": reason}
+        else:
+            reply = self._search(body | {"from": 0, "size": max(self._window, start + size)}, params)
+            started = time.monotonic()
+            outcome = self._rerank(reply["hits"], about)
+            reply["hits"]["hits"] = reply["hits"]["hits"][start : start + size]
+            reply["took"] += int(1000 * (time.monotonic() - started))
+        reply.setdefault("ext", {})[EXT] = {"query_id": about.query_id, **outcome}
+        return reply
+
+    def request_for(self, hits: list[Hit], about: RankRequest) -> RankRequest:
+        """Fetch the hits' features in a second search, which leaves the caller's own search as it was."""
+        found: dict[tuple[str, str], Hit] = {}
+        if hits and (self._queries or self._fields):
+            ids: dict[str, list[str]] = {}
+            for hit in hits:
+                ids.setdefault(hit["_index"], []).append(hit["_id"])
+            each = [
+                {"bool": {"filter": [{"term": {"_index": name}}, {"ids": {"values": ids[name]}}]}}
+                for name in ids
+            ]
+            search = {"query": {"bool": {"should": each}}, "size": len(hits)}
+            found = {
+                (hit["_index"], hit["_id"]): hit
+                for hit in self._named.fetch(search, self._queries, self._fields, about)
+            }
+        # A document that was deleted in between has no features.
+        described = [
+            found.get((hit["_index"], hit["_id"]), {})
+            | {key: hit[key] for key in ("_index", "_id", "_score")}
+            for hit in hits
+        ]
+        return self._named.describe(described, self._queries, self._fields, about)
+
+    def _rerank(self, hits: dict[str, Any], about: RankRequest) -> dict[str, Any]:
+        window, code = hits["hits"][: self._window], "feature_error"
+        try:
+            request, code = self.request_for(window, about), "server_error"
+            ranking = self._reranker.rank(request)
+        except RerankError as error:
+            _log.warning("The search %s was not reranked: %s", about.query_id, error)
+            return {
+                "reranked": False,
+                "reason": f"{_CODES.get(type(error), code)}: see the application's log",
+            }
+        # As in the plugin, scores are lifted to the engine's at the window's end, so that they never rise.
+        floor = np.float32(max(window[-1]["_score"], 0) if len(window) == self._window else 0)
+        offset = max(floor - ranking.scores.min(initial=floor), np.float32(0))
+        scores = np.maximum(ranking.scores + offset, floor).astype(str).astype(float).tolist()
+        hits["hits"][: len(window)] = [
+            window[at] | {"_score": score} for at, score in zip(ranking.order, scores, strict=True)
+        ]
+        hits["max_score"] = scores[0] if scores else None
+        return _outcome(ranking, float(str(offset)))
+
+    def _why_left_alone(
+        self, body: Mapping[str, Any], params: Mapping[str, Any], start: int, size: int
+    ) -> str | None:
+        sort = body.get("sort")
+        reasons = {
+            "scroll: a scroll cannot be reranked": "scroll" in params,
+            "search_after: page with from and size instead": "search_after" in body,
+            "sorted: the search has its own sort": (
+                sort[0] if isinstance(sort, list) and len(sort) == 1 else sort
+            )
+            not in _BY_SCORE,
+            "dfs: its scores are not those that training saw": params.get("search_type")
+            == "dfs_query_then_fetch",
+            "no_ids: with stored_fields: _none_, hits have no _id": body.get("stored_fields")
+            in ("_none_", ["_none_"]),
+            "size_zero: the search asks for no hits": size == 0,
+            f"beyond_window: the page starts after the first {self._window} hits": start >= self._window,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
+
+    def _search(self, body: dict[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+        index = None if "pit" in body else self._cluster.index
+        return self._cluster.client.search(index=index, body=body, **params)
+
+    def close(self) -> None:
+        """Close the connection, and a reranker that this made."""
+        self._cluster.client.close()
+        if self._is_own:
+            self._reranker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _outcome(ranking: Ranking, offset: float) -> dict[str, Any]:
+    optional = {"weights": dict(ranking.weights), "notes": list(ranking.notes)}
+    return {
+        "reranked": True,
+        "arm": ranking.arm,
+        "model": ranking.model,
+        "model_version": ranking.model_version,
+        "score_offset": offset,
+        **{key: value for key, value in optional.items() if value},
+    }
