@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint format proto bench
+.PHONY: demo test test-install lint format proto schema bench
 
 # The whole job on a local OpenSearch. Pass options with ARGS="--data FOLDER --serve".
 demo: $(VENV)/.base
@@ -11,7 +11,10 @@ demo: $(VENV)/.base
 
 test: lint
 	$(BIN)/python -m rerank_cli.local.plugin_build
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-install:
+	PYTHON=$(PYTHON) .ci/installed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -27,6 +30,10 @@ format: $(VENV)/.dev
 proto: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -Iproto --python_out=. --pyi_out=. --grpc_python_out=. \
 		proto/rerank_server/api/v1/rerank.proto
+
+schema: $(VENV)/.dev
+	$(BIN)/python -c 'from rerank_trainer.setup.writing import config_schema; print(config_schema(), end="")' \
+		>plugin_config/rerank.schema.json
 
 # Us beside the peers. DATA names the folder of public sets; without it, only generated data is used.
 bench: $(VENV)/.bench .venv-lleaves/.ready

@@ -39,6 +39,12 @@ def json_lines(path: Path) -> list[dict[str, Any]]:
         return list(map(json.loads, lines))
 
 
+def run_in(folder: Path, *arguments: object) -> dict[str, Any]:
+    print("rerank", *arguments, file=sys.stderr, flush=True)
+    command = [RERANK, *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
+
+
 class Project:
     """A folder with a rerank.yaml."""
 
@@ -51,9 +57,7 @@ class Project:
         (self.folder / "rerank.yaml").write_text(json.dumps(self.written, indent=1))
 
     def run(self, *arguments: object) -> dict[str, Any]:
-        print("rerank", *arguments, file=sys.stderr, flush=True)
-        command = [RERANK, *map(str, arguments), "--json"]
-        return json.loads(subprocess.run(command, cwd=self.folder, stdout=subprocess.PIPE, check=True).stdout)
+        return run_in(self.folder, *arguments)
 
     def run_once(self, out: str, *arguments: object) -> dict[str, Any]:
         """Run a command that writes `out`, unless an earlier run has. Returns its result."""

@@ -1,4 +1,4 @@
-# Every kind of feature, on an index of products. docs/configuration.md describes each key.
+# Every kind of feature, on an index of products. docs/features.md describes each kind.
 opensearch:
   url: "${OPENSEARCH_URL}"
   index: products

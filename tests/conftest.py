@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,17 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin against the other worker's
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run, tests that share nodes or exported models go to one worker, and so does each file."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder in ("cluster", "text") else str(item.path)))
 
 
 @pytest.fixture(scope="session")
@@ -16,3 +28,13 @@ def public_data():
         pytest.skip("RERANK_TEST_DATA does not name the folder of public data sets")
     assert Path(folder).is_dir(), f"RERANK_TEST_DATA is {folder}, which is no folder"
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

@@ -31,7 +31,8 @@ def parse_duration(written: Any) -> int:
 
 
 Name = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
-Milliseconds = Annotated[int, BeforeValidator(parse_duration, json_schema_input_type=str)]
+_Duration = Annotated[str, Field(pattern=rf"^[\d.]+ ?({'|'.join(_UNITS_MS)})$")]
+Milliseconds = Annotated[int, BeforeValidator(parse_duration, json_schema_input_type=_Duration)]
 Weights = Annotated[
     dict[Name, Annotated[float, Field(ge=0, le=MAX_WEIGHT, allow_inf_nan=False)]],
     AfterValidator(check_weights),

@@ -32,6 +32,12 @@ def _as_texts(written: Any) -> Any:
     return [str(value).lower() if isinstance(value, bool) else value for value in values]
 
 
+_Value = str | float | bool
+Condition = Annotated[
+    list[str], Field(min_length=1), BeforeValidator(_as_texts, json_schema_input_type=_Value | list[_Value])
+]
+
+
 def _known_zone(name: str) -> str:
     try:
         zoneinfo.ZoneInfo(name)
@@ -52,7 +58,7 @@ class EventsConfig(Section):
 
 
 class Rule(Section):
-    when: dict[str, Annotated[list[str], BeforeValidator(_as_texts), Field(min_length=1)]]
+    when: dict[str, Condition]
     weights: Weights
 
     @model_validator(mode="after")

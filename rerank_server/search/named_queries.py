@@ -34,6 +34,7 @@ class NamedQueries:
         queries: Mapping[str, Any],
         fields: Sequence[tuple[str, FieldKind]],
         about: RankRequest,
+        preference: str | None = None,
     ) -> list[Hit]:
         """Run a search, whose hits then carry all that `describe` needs. `about` fills in the templates."""
         values = {"query": about.query, "now": str(about.time_ms)}
@@ -59,14 +60,13 @@ class NamedQueries:
             "search_pipeline": "_none",
         }
         # Only the URL's parameter prints the scores, and `_msearch` does not take it.
-        reply = self._cluster.call(
-            "POST", f"{self._cluster.index_path}/_search", body, include_named_queries_score="true"
-        )
+        params = {"include_named_queries_score": "true"} | ({"preference": preference} if preference else {})
+        reply = self._cluster.call("POST", f"{self._cluster.index_path}/_search", body, **params)
         self._cluster.check_whole(reply)
         if any(hit["_index"] not in self._indexes for hit in reply["hits"]["hits"]):  # an alias has moved
             before, self._indexes = self._indexes, self._read_mappings()
             if self._indexes.keys() != before.keys():
-                return self.fetch(search, queries, fields, about)
+                return self.fetch(search, queries, fields, about, preference)
         return reply["hits"]["hits"]
 
     def describe(

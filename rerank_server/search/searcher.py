@@ -4,6 +4,7 @@ import logging
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -92,15 +93,17 @@ class Searcher:
         if reason := self._why_left_alone(body, params, start, size):
             reply, outcome = self._search(body, params), {"reranked": False, "reason": reason}
         else:
+            if "pit" not in body:  # a shard's copies may score differently, and pages must join
+                params.setdefault("preference", _preference(about))
             reply = self._search(body | {"from": 0, "size": max(self._window, start + size)}, params)
             started = time.monotonic()
-            outcome = self._rerank(reply["hits"], about)
+            outcome = self._rerank(reply["hits"], about, params.get("preference"))
             reply["hits"]["hits"] = reply["hits"]["hits"][start : start + size]
             reply["took"] += int(1000 * (time.monotonic() - started))
         reply.setdefault("ext", {})[EXT] = {"query_id": about.query_id, **outcome}
         return reply
 
-    def request_for(self, hits: list[Hit], about: RankRequest) -> RankRequest:
+    def request_for(self, hits: list[Hit], about: RankRequest, preference: str | None = None) -> RankRequest:
         """Fetch the hits' features in a second search, which leaves the caller's own search as it was."""
         found: dict[tuple[str, str], Hit] = {}
         if hits and (self._queries or self._fields):
@@ -112,10 +115,10 @@ class Searcher:
                 for name in ids
             ]
             search = {"query": {"bool": {"should": each}}, "size": len(hits)}
-            found = {
-                (hit["_index"], hit["_id"]): hit
-                for hit in self._named.fetch(search, self._queries, self._fields, about)
-            }
+            fetched = self._named.fetch(
+                search, self._queries, self._fields, about, preference or _preference(about)
+            )
+            found = {(hit["_index"], hit["_id"]): hit for hit in fetched}
         # A document that was deleted in between has no features.
         described = [
             found.get((hit["_index"], hit["_id"]), {})
@@ -124,10 +127,10 @@ class Searcher:
         ]
         return self._named.describe(described, self._queries, self._fields, about)
 
-    def _rerank(self, hits: dict[str, Any], about: RankRequest) -> dict[str, Any]:
+    def _rerank(self, hits: dict[str, Any], about: RankRequest, preference: str | None) -> dict[str, Any]:
         window, code = hits["hits"][: self._window], "feature_error"
         try:
-            request, code = self.request_for(window, about), "server_error"
+            request, code = self.request_for(window, about, preference), "server_error"
             ranking = self._reranker.rank(request)
         except RerankError as error:
             _log.warning("The search %s was not reranked: %s", about.query_id, error)
@@ -148,18 +151,15 @@ class Searcher:
     def _why_left_alone(
         self, body: Mapping[str, Any], params: Mapping[str, Any], start: int, size: int
     ) -> str | None:
-        sort = body.get("sort")
+        sort, stored = body.get("sort"), body.get("stored_fields")
+        sort = sort[0] if isinstance(sort, list) and len(sort) == 1 else sort
+        is_dfs = params.get("search_type") == "dfs_query_then_fetch"
         reasons = {
             "scroll: a scroll cannot be reranked": "scroll" in params,
             "search_after: page with from and size instead": "search_after" in body,
-            "sorted: the search has its own sort": (
-                sort[0] if isinstance(sort, list) and len(sort) == 1 else sort
-            )
-            not in _BY_SCORE,
-            "dfs: its scores are not those that training saw": params.get("search_type")
-            == "dfs_query_then_fetch",
-            "no_ids: with stored_fields: _none_, hits have no _id": body.get("stored_fields")
-            in ("_none_", ["_none_"]),
+            "sorted: the search has its own sort": sort not in _BY_SCORE,
+            "dfs: its scores are not those that training saw": is_dfs,
+            "no_ids: with stored_fields: _none_, hits have no _id": stored in ("_none_", ["_none_"]),
             "size_zero: the search asks for no hits": size == 0,
             f"beyond_window: the page starts after the first {self._window} hits": start >= self._window,
         }
@@ -180,6 +180,10 @@ class Searcher:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _preference(about: RankRequest) -> str:
+    return f"{EXT}{zlib.crc32(ascii((about.user_id, about.query)).encode())}"
 
 
 def _outcome(ranking: Ranking, offset: float) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 import pytest
 
+from rerank_cli.local.home import NodeSpec
 from rerank_cli.local.node import local_opensearch
 from tests.cluster import nodes
 from tests.cluster.container import container_opensearch, wants_container
@@ -9,7 +10,8 @@ from tests.cluster.votes import ROLES
 @pytest.fixture(scope="session")
 def opensearch():
     """One real node with the plugin, for the whole run. Tests keep apart by naming their own indexes."""
-    with container_opensearch() if wants_container() else local_opensearch() as node:
+    spec = NodeSpec(jvm_options=nodes.QUICK_START)
+    with container_opensearch() if wants_container() else local_opensearch(spec) as node:
         yield node
 
 

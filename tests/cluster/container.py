@@ -20,8 +20,10 @@ from rerank_cli.local.home import SETTINGS
 from rerank_cli.local.node import START_TIMEOUT_S
 from rerank_cli.local.plugin_build import build_plugin
 from rerank_cli.local.toolchain import OPENSEARCH_VERSION
+from tests.cluster.nodes import QUICK_START
 
 IMAGE_VARIABLE = "RERANK_TEST_IMAGE"
+JVM_OPTIONS = ("-Xms1g", "-Xmx1g", "-XX:-AlwaysPreTouch", "-XX:-UseG1GC", "-XX:+UseParallelGC", *QUICK_START)
 
 
 class ContainerNode(NamedTuple):
@@ -60,9 +62,7 @@ def container_opensearch():
             path.chmod(mode)
         container = (
             DockerContainer(image, network_mode="host", entrypoint=["bash", "-c", script])
-            .with_env(
-                "OPENSEARCH_JAVA_OPTS", "-Xms1g -Xmx1g -XX:-AlwaysPreTouch -XX:-UseG1GC -XX:+UseParallelGC"
-            )
+            .with_env("OPENSEARCH_JAVA_OPTS", " ".join(JVM_OPTIONS))
             .with_volume_mapping(shared, "/shared", "rw,z")
         )
         with container:

@@ -296,7 +296,7 @@ def test_an_interrupted_log_resumes_without_searching_again(shop, tmp_path, monk
     monkeypatch.setattr(feature_log, "_BATCH_QUERIES", 4)
     searched, log_batch = [], feature_log._log_batch
     monkeypatch.setattr(
-        feature_log, "_log_batch", lambda *args: searched.append(args[2][0].id) or log_batch(*args)
+        feature_log, "_log_batch", lambda *args: searched.append(args[3][0].id) or log_batch(*args)
     )
 
     def interrupt(_):

@@ -1,4 +1,5 @@
 import datetime
+import itertools
 import re
 
 import numpy as np
@@ -89,6 +90,17 @@ def test_overlap_equals_sets_of_words(query, titles):
         {"overlap": "title", "form": "count"}, query, [{"score": 1, "title": title} for title in titles]
     )
     assert found.tolist() == [len(words(query) & words(title)) for title in titles]
+
+
+@given(st.text("abc ", max_size=12), st.lists(st.text("abc ,", max_size=30), min_size=1, max_size=5))
+def test_overlap_of_pairs_equals_sets_of_neighbouring_words(query, titles):
+    def pairs(text):
+        return set(itertools.pairwise(re.findall(r"\w+", text)))
+
+    documents = [{"score": 1, "title": title} for title in titles]
+    found = compute({"overlap": "title", "form": "pairs"}, query, documents)
+    expected = [len(pairs(query) & pairs(title)) / max(len(pairs(query)), 1) for title in titles]
+    assert found == pytest.approx(expected)
 
 
 TITLE, BODY = ({"query": {"match": {field: "{{query}}"}}} for field in ("title", "body"))

@@ -38,12 +38,13 @@ def test_the_first_rule_that_holds_gives_the_weights(tmp_path, query, context, z
 
 
 def test_top_level_weights_need_no_experiment_and_write_nothing(tmp_path):
-    reranker = Reranker.from_config(write_config(tmp_path, weights=FRESH))
+    config = write_config(tmp_path, weights=FRESH)
+    before, reranker = set(tmp_path.iterdir()), Reranker.from_config(config)
     assert reranker.rerank("q", DOCUMENTS, time_ms=START_MS).ids[0] == "d19"
     assert reranker.rerank("q", DOCUMENTS, model="first_stage").scores[0] == 20
     with pytest.raises(RerankError, match="keeps no event log"):
         reranker.send_events([event("q", "d0")])
-    assert [path.name for path in tmp_path.iterdir()] == ["rerank.yaml"]
+    assert set(tmp_path.iterdir()) == before
 
 
 def test_a_weight_model_trained_on_a_bandits_log_serves_each_context(tmp_path):

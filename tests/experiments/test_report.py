@@ -15,7 +15,7 @@ from rerank_trainer.experiments.statistics import always_valid, ratio_by_user, s
 from tests.commands import refusal
 from tests.evaluation.in_process import run, run_json
 from tests.experiments.world import BANDIT, FRESH, World, event, write_config
-from tests.reports.test_report import MARKUP, browser, show  # noqa: F401
+from tests.reports.test_report import MARKUP, show  # noqa: F401
 
 EXAMPLE = Path(__file__).parents[2] / "plugin_config" / "experiment.yaml"
 TWO = {"old": {"share": 0.5}, "new": {"share": 0.5, "weights": FRESH}}

@@ -170,11 +170,9 @@ def test_weights_decide_between_queries_that_disagree():
 
 
 def test_explicit_gains_override_the_labels_order():
-    assert (
-        fit(gain={0: 5, 1: 2, 2: 1, 3: 0}).score(X_TEST, Y_TEST, qid=QID_TEST)
-        > 0.93
-        > fit(gain={0: 5, 1: 2, 2: 1, 3: 0}).set_params(gain=None).score(X_TEST, Y_TEST, qid=QID_TEST)
-    )
+    ranker = fit(gain={0: 5, 1: 2, 2: 1, 3: 0})
+    assert ranker.score(X_TEST, Y_TEST, qid=QID_TEST) > 0.93
+    assert np.corrcoef(ranker.predict(X_TEST), Y_TEST)[0, 1] < -0.7
 
 
 def test_continued_training_adds_to_the_saved_trees(tmp_path):

@@ -52,7 +52,7 @@ def test_a_method_is_trained_tuned_evaluated_and_shown(method, table, tmp_path):
     "flags",
     [
         ["--tradeoff", "mix:relevance=1,click=1", "--n-estimators", 30],
-        ["--method", "multitask", "--epochs", 8],
+        ["--method", "multitask", "--epochs", 40],
     ],
 )
 def test_the_report_plots_the_front(flags, table, tmp_path):

@@ -1,11 +1,9 @@
 """The report, as Chromium shows it."""
 
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from playwright.sync_api import sync_playwright
 
 from rerank_server import load_model
 from rerank_trainer.datasets.dataset import RankingDataset
@@ -17,14 +15,6 @@ MARKUP = (
     """</style></title><script>document.title='ran'</script><img src=x onerror="alert(1)"> {{ 7 * 7 }} 灯"""
 )
 FEATURES = [MARKUP, *"bcdef"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
 
 
 @pytest.fixture

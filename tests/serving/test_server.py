@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from rerank_server import Client, Reranker, RerankError
+from rerank_server import AsyncClient, Client, Reranker, RerankError
 from rerank_server.api.v1 import rerank_pb2 as pb
 from rerank_server.api.v1.rerank_pb2_grpc import RerankServiceStub
 from rerank_server.core.errors import FeatureMismatchError, UnknownModelError
@@ -55,6 +56,21 @@ def test_documents_are_ordered_and_ties_keep_their_order(caller):
     ranking = caller.rerank("lamp", DOCUMENTS, query_id="q1")
     assert (ranking.ids, ranking.scores.tolist()) == (["7", "named", "plain", "tied"], [1, 0, -1, -1])
     assert (ranking.query_id, ranking.model, ranking.explanation) == ("q1", "ltr", None)
+
+
+def test_the_async_client_answers_many_calls_at_once_and_raises_the_same_errors(address):
+    async def calls():
+        async with AsyncClient(address) as client:
+            rankings = await asyncio.gather(
+                *(client.rerank(query, DOCUMENTS) for query in ["lamp", "x"] * 10)
+            )
+            with pytest.raises(UnknownModelError, match='Did you mean "ltr"'):
+                await client.rerank("lamp", DOCUMENTS, model="lrt")
+            with pytest.raises(RerankError, match="keeps no event log"):
+                await client.send_events([{"action_name": "click", "query_id": "q"}])
+        return [ranking.ids[1] for ranking in rankings]
+
+    assert asyncio.run(calls()) == ["named", "plain"] * 10
 
 
 def test_the_first_stage_is_a_model(caller):

@@ -113,7 +113,11 @@ def _checked(folder: Path, manifest: Manifest, precision: Precision) -> Encoder:
     """int8 overflows on some CPUs and suits some models badly, so it has to pass here, on each start."""
 
     def load(name: str, on_gpu: bool = False) -> Encoder:
-        network = Network(intact(folder, manifest, name), manifest.pad_id, on_gpu=on_gpu)
+        # Vectors are stored, and compared with those that other machines make.
+        is_stored = manifest.kind == "bi-encoder"
+        network = Network(
+            intact(folder, manifest, name), manifest.pad_id, on_gpu=on_gpu, exact_sums=is_stored
+        )
         return Encoder(folder, manifest, network, Path(name).stem)
 
     on_gpu = load(FLOAT32, on_gpu=True) if has_gpu() else None

@@ -28,12 +28,17 @@ class Network:
 
     On a CPU each text runs alone. Nothing is padded, and int8 takes its scales from that text only, so
     its result is the same to the bit in any company.
+
+    Args:
+        exact_sums: Without VNNI, x86's fastest int8 product can overflow. This takes one that cannot, and
+            is a fifth slower there.
     """
 
-    def __init__(self, path: Path, pad_id: int, *, on_gpu: bool = False) -> None:
+    def __init__(self, path: Path, pad_id: int, *, on_gpu: bool = False, exact_sums: bool = False) -> None:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 3
         options.enable_mem_pattern = False  # it would keep a plan for every length of text
+        options.add_session_config_entry("session.x64quantprecision", str(int(exact_sums)))
         try:
             self._session = onnxruntime.InferenceSession(
                 path,

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,11 @@ def read_feature_set(path: Path, query_parameter: str | None = None) -> dict[str
         raise RerankError(
             f"{path}: expected JSON with featureset.features, as from GET /_ltr/_featureset/NAME ({error})."
         ) from error
+    if not entries:
+        raise RerankError(f"{path}: this set has no features.")
+    for name, count in Counter(str(entry["name"]) for entry in entries).items():
+        if count > 1:
+            raise RerankError(f'{path}: there are two features named "{name}". Rename one.')
     names = list(dict.fromkeys(PLACEHOLDER.findall(" ".join(templates.values()))))
     for name in names:
         if not re.fullmatch(r"[\w.-]+", name):

@@ -40,6 +40,10 @@ class FieldProfile:
     def is_list(self) -> bool:
         return any(len(values) > 1 for values in self.values)
 
+    @property
+    def is_vector(self) -> bool:
+        return max(map(len, self.values)) >= 64
+
     @cached_property
     def n_distinct(self) -> int:
         return len(set(self.texts))

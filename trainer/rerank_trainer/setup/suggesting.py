@@ -19,27 +19,13 @@ QUERY = "{{query}}"
 MOST_TEXTS, MOST_NUMBERS, MOST_CATEGORIES, MOST_DATES = 8, 10, 3, 2
 _TITLE_WORDS = ("title", "name", "headline", "subject", "heading", "question")
 _BIRTH_WORDS = {
-    "published",
-    "publish",
-    "publication",
-    "created",
-    "released",
-    "release",
-    "listed",
-    "added",
-    "posted",
-}
+    "published", "publish", "publication", "created", "released", "release", "listed", "added", "posted",
+}  # fmt: skip
 _CATEGORY_WORDS = {
-    "genre",
-    "genres",
-    "category",
-    "categories",
-    "department",
-    "topic",
-    "topics",
-    "type",
-    "brand",
-}
+    "genre", "genres", "category", "categories", "department", "topic", "topics", "type", "brand",
+}  # fmt: skip
+# A config or a query would read these in a field's name as its own syntax.
+_SYNTAX = re.compile(r"\$\{|\{\{|[*^]")
 _LONG_TERMS = 20
 
 
@@ -53,47 +39,36 @@ class Suggestion:
 
 
 def suggest_config(fields: Sequence[FieldProfile], index: str, now: datetime.datetime) -> Suggestion:
-    useful = sorted(
-        (each for each in fields if not each.is_identifier), key=lambda each: -round(each.filled_share, 1)
-    )
+    useful = [each for each in fields if not (each.is_identifier or _SYNTAX.search(each.path))]
+    useful.sort(key=lambda each: -round(each.filled_share, 1))
     texts = [each for each in useful if each.type in ("text", "match_only_text") and each.is_searchable]
     if not texts:
         raise RerankError(
             f'The index "{index}" has no text field to search. Map one as text, and index again.'
         )
-    title = _title(texts)
-    body = max(texts, key=lambda each: each.mean_terms * each.filled_share)
-    main = list(
-        {
-            each.path: each
-            for each in (title, body if body.mean_terms >= _LONG_TERMS or not title else None)
-            if each
-        }.values()
-    )
-    texts = [*main, *(each for each in texts if each not in main)][:MOST_TEXTS]
+    title, body = _title(texts), max(texts, key=lambda each: each.mean_terms * each.filled_share)
+    main = [title] if title else []
+    if body is not title and (body.mean_terms >= _LONG_TERMS or not title):
+        main.append(body)
+    paths = list(dict.fromkeys(each.path for each in (*main, *texts)))[:MOST_TEXTS]
     varied = [each for each in useful if each.n_distinct > 1]
-    numbers = [each for each in varied if each.type in NUMBER_TYPES and max(map(len, each.values)) < 64][
-        :MOST_NUMBERS
-    ]
-    dates = sorted(
-        (each for each in varied if each.type in DATE_TYPES),
-        key=lambda each: not _BIRTH_WORDS & {*each.words},
-    )
-    categories = sorted(filter(_is_category, varied), key=lambda each: not _CATEGORY_WORDS & {*each.words})
-    paths = [each.path for each in texts]
+    numbers = [each for each in varied if each.type in NUMBER_TYPES and not each.is_vector][:MOST_NUMBERS]
+    dates = _named_first([each for each in varied if each.type in DATE_TYPES], _BIRTH_WORDS)
+    categories = _named_first(list(filter(_is_category, varied)), _CATEGORY_WORDS)
+    single, names = [each for each in categories if not each.is_list], _names(useful)
     features = {
-        "How well each field matches.": {"engine": {"first_stage": "score"}, **dict(_matches(paths))},
-        "A closer look at the main text.": dict(_close_matches(main, title)),
+        "How well each field matches.": {"engine": {"first_stage": "score"}, **dict(_matches(paths, names))},
+        "A closer look at the main text.": dict(_close_matches(main, title, names)),
         "The same scores, set against the best in the window.": {
             f"{name}_share": {"relative": name}
-            for name in ("engine", *(f"{_name(each.path)}_bm25" for each in main))
+            for name in ("engine", *(f"{names[each.path]}_bm25" for each in main))
         },
         "Facts about the document.": {
-            **{f"{_name(each.path)}_value": {"field": each.path} for each in numbers},
-            **{f"{_name(each.path)}_age": {"age": each.path} for each in dates[:MOST_DATES]},
+            **{f"{names[each.path]}_value": {"field": each.path} for each in numbers},
+            **{f"{names[each.path]}_age": {"age": each.path} for each in dates[:MOST_DATES]},
             **{
-                f"{_name(each.path)}_category": {"field": each.path, "categorical": True}
-                for each in [each for each in categories if not each.is_list][:MOST_CATEGORIES]
+                f"{names[each.path]}_category": {"field": each.path, "categorical": True}
+                for each in single[:MOST_CATEGORIES]
             },
         },
     }
@@ -108,8 +83,20 @@ def suggest_config(fields: Sequence[FieldProfile], index: str, now: datetime.dat
     )
 
 
-def _name(path: str) -> str:
-    return re.sub(r"\W+", "_", path).strip("_") or "field"
+def _names(fields: Sequence[FieldProfile]) -> dict[str, str]:
+    """Return a distinct stem for each path's features. One called `query` would repeat `query_terms`."""
+    stems, taken = {}, {"query"}
+    for each in fields:
+        stem = re.sub(r"\W+", "_", each.path).strip("_") or "field"
+        while stem in taken:
+            stem += "_"
+        stems[each.path] = stem
+        taken.add(stem)
+    return stems
+
+
+def _named_first(fields: Sequence[FieldProfile], words: set[str]) -> list[FieldProfile]:
+    return sorted(fields, key=lambda each: words.isdisjoint(each.words))
 
 
 def _title(texts: Sequence[FieldProfile]) -> FieldProfile | None:
@@ -127,17 +114,19 @@ def _title(texts: Sequence[FieldProfile]) -> FieldProfile | None:
     return max(short, key=lambda each: each.distinct_share * each.filled_share, default=None)
 
 
-def _matches(paths: list[str]) -> Iterator[tuple[str, Any]]:
+def _matches(paths: list[str], names: dict[str, str]) -> Iterator[tuple[str, Any]]:
     for path in paths:
-        yield f"{_name(path)}_bm25", {"query": {"match": {path: QUERY}}}
+        yield f"{names[path]}_bm25", {"query": {"match": {path: QUERY}}}
     for kind in ("most_fields", "cross_fields") if len(paths) > 1 else ():
         yield kind, {"query": {"multi_match": {"query": QUERY, "fields": paths, "type": kind}}}
 
 
-def _close_matches(main: Sequence[FieldProfile], title: FieldProfile | None) -> Iterator[tuple[str, Any]]:
+def _close_matches(
+    main: Sequence[FieldProfile], title: FieldProfile | None, names: dict[str, str]
+) -> Iterator[tuple[str, Any]]:
     yield "query_terms", {"query_length": "terms"}
     for each in main:
-        path, name = each.path, _name(each.path)
+        path, name = each.path, names[each.path]
         yield f"query_in_{name}", {"overlap": path}
         yield f"query_pairs_in_{name}", {"overlap": path, "form": "pairs"}
         yield f"{name}_terms", {"field_length": path}

@@ -10,11 +10,23 @@ from rerank_server.config import Config
 from rerank_trainer.setup.suggesting import Suggestion
 
 SCHEMA_FILE = "rerank.schema.json"
+_VARIABLE = r"\$\{\w+\}"
 
 
 def config_schema() -> str:
     schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Config.model_json_schema()}
-    return json.dumps(schema, indent=1) + "\n"
+    return json.dumps(json.loads(json.dumps(schema), object_hook=_as_written), indent=1) + "\n"
+
+
+def _as_written(node: dict[str, Any]) -> dict[str, Any]:
+    """Any value may come from the environment, and a duration's default is held in other units."""
+    if node.get("type") == "string" and isinstance(node.get("default"), int):
+        del node["default"]
+    if isinstance(node.get("pattern"), str):
+        return node | {"pattern": f"{_VARIABLE}|{node['pattern']}"}
+    if node.get("type") in ("integer", "number", "boolean"):
+        return node | {"type": [node["type"], "string"], "pattern": _VARIABLE}
+    return node
 
 
 def config_text(opensearch: dict[str, Any], suggestion: Suggestion) -> str:

@@ -21,6 +21,8 @@ final class CallFailures {
             case UNAVAILABLE -> true;
             case CANCELLED -> !causedBy(error, InvalidProtocolBufferException.class);
             case UNKNOWN -> causedBy(error, IOException.class);
+            // A server that stops abruptly resets its streams, and the client then names the frame's code.
+            case INTERNAL -> String.valueOf(error.getMessage()).contains("HTTP/2 error code");
             default -> false;
         };
     }
