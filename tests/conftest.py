@@ -14,7 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # torch's threads would spin against th
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """In a parallel run, tests that share nodes or exported models go to one worker, and so does each file."""
+    """Tests that share nodes or exported models go to one parallel worker, and so does each file."""
     for item in items:
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder in ("cluster", "text") else str(item.path)))

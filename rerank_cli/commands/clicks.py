@@ -14,7 +14,7 @@ from rerank_cli.commands.judgments import (
     note_dropped,
     refuse_to_overwrite,
 )
-from rerank_cli.output import JsonFlag, note, print_json, print_table, say
+from rerank_cli.output import JsonFlag, note, print_json, print_table, progress_bar, say
 from rerank_server.core.errors import RerankError
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def from_clicks(
         votes_per_user: How many of one user's searches count, at most, for one query and document.
         bias_exponent: Do not estimate the bias, but take position k to be seen 1/k^EXPONENT of the time.
     """
-    from rerank_trainer.clicks import label_clicks, read_click_files
+    from rerank_trainer.clicks import label_clicks
     from rerank_trainer.clicks.position_bias import METHODS
     from rerank_trainer.judgments import Judgments
     from rerank_trainer.judgments.export import format_for, write_judgments
@@ -60,7 +60,7 @@ def from_clicks(
     if files and index:
         raise RerankError("Give either files or --index, not both.")
     actions = {name: meaning for name, _, meaning in (pair.partition("=") for pair in action or ())}
-    log, configured = (read_click_files(files), {}) if files else _read_configured(config, index)
+    log, configured = (_read_files(files), {}) if files else _read_configured(config, index)
     labels = label_clicks(
         log,
         actions={**configured, **actions},
@@ -90,6 +90,15 @@ def from_clicks(
         ],
     )
     say(f"Wrote {summary['n_judgments']:,} judgments for {summary['n_queries']:,} queries to {out}.")
+
+
+def _read_files(files: Sequence[Path]) -> "ClickLog":
+    from rerank_trainer.clicks import read_click_files
+
+    with progress_bar(
+        "Reading bytes", sum(path.stat().st_size for path in files if path.exists())
+    ) as advance:
+        return read_click_files(files, advance)
 
 
 def _read_configured(config: Path, indexes: Sequence[str] | None) -> tuple["ClickLog", Mapping[str, str]]:

@@ -137,8 +137,9 @@ def log_with_progress(
         note(f"The lowest grade is {dataset.labels.min():g}. If that still means relevant, add --negatives.")
     if empty := np.array(dataset.feature_names)[np.isnan(dataset.features).all(axis=0)].tolist():
         note(
-            f"Missing in every row, so of no use: {', '.join(empty)}. A nested field needs a `nested` query, "
-            "a field must be in _source, and a context key needs a context.KEY column in the judgments."
+            f"Missing in every row, so of no use: {', '.join(empty)}. A query may never match. Otherwise: "
+            "a nested field needs a `nested` query, a field must be in _source, and a context key needs a "
+            "context.KEY column in the judgments."
         )
     dropped = {reason: vars(rows) for reason, rows in log.dropped.items()}
     return dataset, {

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,8 @@ class RankRequest:
     explain: bool = False
     # On `time.monotonic`'s clock: when the caller stops waiting.
     deadline: float = math.inf
+    # What several features need, and so is worked out once. A changed copy starts without it.
+    derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

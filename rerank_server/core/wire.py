@@ -63,8 +63,9 @@ def _decode_field(field: pb.Field, n_candidates: int) -> tuple[tuple[str, FieldK
     if field.kind not in _KINDS:
         raise RerankError(f"The request's {name} has no kind.")
     counts = _unpack(f"{name} counts", field.counts, "<i4", n_candidates)
-    is_text, n_values = field.kind == pb.Field.KIND_TEXT, int(counts.sum())
-    if counts.min(initial=0) < 0 or (is_text and len(field.texts) != n_values):
+    listed = counts.tolist()  # numpy's reductions take longer on a window's few values
+    is_text, n_values = field.kind == pb.Field.KIND_TEXT, sum(listed)
+    if min(listed, default=0) < 0 or (is_text and len(field.texts) != n_values):
         raise RerankError(f"The request's {name} has counts that do not fit its values.")
     values = field.texts[:] if is_text else _unpack(name, field.numbers, "<f8", n_values)
     return (field.path, _KINDS[field.kind]), FieldValues(counts, values)

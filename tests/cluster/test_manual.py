@@ -1,4 +1,4 @@
-"""Runs what the README and the tutorial show, block by block, with free ports and an index of the test's own."""
+"""Runs what the README and the tutorial show, block by block, with free ports and an index of its own."""
 
 import json
 import os
@@ -45,7 +45,8 @@ def follow(text, url, index, folder):
         if command.endswith("# leave this running"):
             process = running.enter_context(subprocess.Popen(["bash", "-c", f"exec {command}"], **options))
             running.callback(process.terminate)
-            assert (output := process.stdout.readline()), command
+            output = process.stdout.readline()
+            assert output, command
             return output
         output = subprocess.run(["bash", "-c", command], check=True, **options).stdout
         if command.startswith("rerank init"):  # a busy test machine can miss the default deadline
@@ -82,15 +83,16 @@ def test_the_tutorial_ends_in_an_experiment_that_saw_its_click_and_is_rolled_bac
     assert "experiment:" not in (tmp_path / "rerank.yaml").read_text()
 
 
-@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md", *os.listdir(ROOT / "docs")])
-def test_every_link_leads_somewhere(page):
-    path = ROOT / page if (ROOT / page).exists() else ROOT / "docs" / page
+@pytest.mark.parametrize(
+    "path", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda each: each.name
+)
+def test_every_link_leads_somewhere(path):
     for target, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
-        assert (found := path.parent / target if target else path).exists(), target
-        headings = re.findall(r"^#+ (.*)", found.read_text("utf-8"), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [
-            re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings
-        ]
+        found = path.parent / target if target else path
+        assert found.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", found.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
 
 
 def test_the_reference_names_every_command_and_public_name():

@@ -87,7 +87,7 @@ def cluster():
             self.end_headers()
             self.wfile.write(json.dumps(reply).encode())
 
-        do_GET = do_PUT = do_POST = do_DELETE = respond  # noqa: N815
+        do_GET = do_PUT = do_POST = do_DELETE = respond
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -212,7 +212,7 @@ def test_feedback_compares_with_the_weighted_mean_of_the_window(exported):
     cosines = vectors[:4] @ encoder.embed_query(QUERY)
     centre = np.exp(cosines / (0.4 * cosines.std())) @ vectors[:4]
     expected, matrix = vectors @ centre / np.linalg.norm(centre), features.compute(window)
-    beyond = features.compute(build_request(QUERY, DOCUMENTS[4:5]), Window(window, matrix))
+    beyond = features.compute(build_request(QUERY, DOCUMENTS[4:5]), Window(window, matrix, features.names))
     assert [*matrix[:, 0], beyond.item()] == pytest.approx(expected, abs=1e-5)
 
 

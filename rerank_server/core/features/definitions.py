@@ -9,7 +9,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag, model_validator
 
 from rerank_server.core.errors import FeatureMismatchError
 from rerank_server.core.features.fields import read_field, reduce_values
-from rerank_server.core.features.terms import count_shared, pair_up, split_terms
+from rerank_server.core.features.terms import field_terms, overlap, query_terms
 from rerank_server.core.parsing import parse_number
 from rerank_server.core.request import FieldKind, RankRequest
 from rerank_server.core.tables import category_code
@@ -118,7 +118,7 @@ class QueryLengthFeature(Definition):
     query_length: Literal["terms", "characters"]
 
     def compute(self, request: RankRequest) -> float:
-        return len(split_terms([request.query])[0] if self.query_length == "terms" else request.query.strip())
+        return len(query_terms(request) if self.query_length == "terms" else request.query.strip())
 
 
 class FieldLengthFeature(Definition):
@@ -130,8 +130,7 @@ class FieldLengthFeature(Definition):
         return self.field_length, "text"
 
     def compute(self, request: RankRequest) -> np.ndarray:
-        _, offsets, present = _terms_by_candidate(request, self.field_length)
-        return np.where(present, offsets[1:] - offsets[:-1], np.nan)
+        return field_terms(request, self.field_length).lengths
 
 
 class OverlapFeature(Definition):
@@ -144,21 +143,7 @@ class OverlapFeature(Definition):
         return self.overlap, "text"
 
     def compute(self, request: RankRequest) -> np.ndarray:
-        hashes, offsets, present = _terms_by_candidate(request, self.overlap)
-        terms, ends = split_terms([request.query])
-        if self.form == "pairs":
-            hashes, terms = pair_up(hashes, offsets), pair_up(terms, ends)[:-1]
-        query = np.array(sorted(set(terms.tolist())), np.int64)
-        n_distinct, n_occurrences = count_shared(hashes, offsets, query)
-        if self.form == "field_share":
-            return np.where(present, n_occurrences / np.maximum(offsets[1:] - offsets[:-1], 1), np.nan)
-        return np.where(present, n_distinct / (1 if self.form == "count" else max(len(query), 1)), np.nan)
-
-
-def _terms_by_candidate(request: RankRequest, path: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    counts, texts = read_field(request, path, "text")
-    hashes, offsets = split_terms(list(texts))
-    return hashes, offsets[np.concatenate(([0], counts.cumsum()))], counts > 0
+        return overlap(request, self.overlap, self.form)
 
 
 class TextFeature(Definition, TextSettings):
@@ -197,9 +182,8 @@ class RelativeFeature(Definition):
         >>> RelativeFeature(relative="x", form="rank").compare(values, values).tolist()
         [2.0, 1.0, nan, 2.0]
         """
-        known = np.sort(window[np.isfinite(window)]).astype(
-            np.float64
-        )  # sorted, so that order cannot round a sum
+        # Sorted, so that the candidates' order cannot change how a sum rounds.
+        known = np.sort(window[np.isfinite(window)]).astype(np.float64)
         if not len(known):
             return np.nan
         if self.form == "rank":

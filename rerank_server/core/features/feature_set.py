@@ -28,10 +28,11 @@ _DEFINITIONS: TypeAdapter[dict[str, Any]] = TypeAdapter(dict[str, AnyDefinition 
 
 
 class Window(NamedTuple):
-    """A search's top hits, and their features."""
+    """A search's top hits, and at least those of their features that others compare with."""
 
     request: RankRequest
     features: np.ndarray
+    names: tuple[str, ...]
 
 
 class _Binding(NamedTuple):
@@ -80,12 +81,20 @@ class FeatureSet:
     def categorical(self) -> tuple[str, ...]:
         return tuple(name for name, kind in self.definitions.items() if getattr(kind, "categorical", False))
 
+    @cached_property
+    def for_window(self) -> "FeatureSet":
+        """The part that is needed of a window, to compute the features of documents outside it."""
+        compared = {kind.relative for kind in self.definitions.values() if isinstance(kind, RelativeFeature)}
+        needed = {
+            name: kind
+            for name, kind in self.definitions.items()
+            if name in compared or getattr(kind, "feedback", False)
+        }
+        return FeatureSet(needed, self.base)
+
     @property
     def looks_across_list(self) -> bool:
-        return any(
-            isinstance(kind, RelativeFeature) or getattr(kind, "feedback", False)
-            for kind in self.definitions.values()
-        )
+        return bool(self.for_window.names)
 
     @property
     def queries(self) -> dict[str, dict[str, Any]]:
@@ -150,7 +159,7 @@ class FeatureSet:
         binding = self._bind(request.columns)
         features = np.empty((n_candidates, len(self.names)), np.float32)
         features[:, binding.targets] = matrix[:, binding.sources]
-        among = window or Window(request, features)
+        among = window or Window(request, features, self.names)
         with np.errstate(over="ignore", invalid="ignore"):
             for position in binding.rest:
                 name = self.names[position]
@@ -172,8 +181,8 @@ class FeatureSet:
                 is_categorical = name in categorical or name in self.categorical
                 return FieldFeature(field=path, categorical=is_categorical).compute(request)
         if isinstance(definition, RelativeFeature):
-            other = self.names.index(definition.relative)
-            return definition.compare(features[:, other], window.features[:, other])
+            own, among = (names.index(definition.relative) for names in (self.names, window.names))
+            return definition.compare(features[:, own], window.features[:, among])
         if isinstance(definition, TextFeature):
             return self._match(name, definition, request, window.request)
         if definition and not isinstance(definition, QueryFeature):

@@ -216,17 +216,18 @@ def _log_batch(
             (query, judged[first : first + _IDS_PER_SEARCH])
             for first in range(0, len(judged), _IDS_PER_SEARCH)
         ]
-    for_window, for_ids = (
-        logging_pipeline(features, size) for size in (config.pipeline.window, _IDS_PER_SEARCH)
-    )
+    for_window = logging_pipeline(features if adds_negatives else features.for_window, config.pipeline.window)
+    for_ids = logging_pipeline(features, _IDS_PER_SEARCH)
     searches = [
         first_stage_search(config, query, among=ids, pipeline=for_ids if ids else for_window)
         for query, ids in plan
     ]
     logged, window = [], None
     for (query, ids), request in zip(plan, log_requests(cluster, searches), strict=True):
-        matrix = (unseen.of(query.text) or features).compute(request, window if ids else None)
-        window = window if ids else Window(request, matrix)
+        own = unseen.of(query.text) or features
+        own = own if ids or adds_negatives else own.for_window
+        matrix = own.compute(request, window if ids else None)
+        window = window if ids else Window(request, matrix, own.names)
         if ids or adds_negatives:
             scores = (
                 np.zeros(0, np.float32) if request.first_stage_scores is None else request.first_stage_scores
