@@ -36,12 +36,14 @@ schema: $(VENV)/.dev
 		>plugin_config/rerank.schema.json
 
 # Us beside the peers. DATA names the folder of public sets; without it, only generated data is used.
-bench: $(VENV)/.bench .venv-lleaves/.ready
+bench: $(VENV)/.dev $(VENV)/.bench .venv-lleaves/.ready .venv-peers/.ready
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.training $(if $(DATA),--data $(DATA))
 	$(BIN)/python -m benchmarks.neural_speed
 	$(BIN)/python -m benchmarks.serving
 	$(BIN)/python -m benchmarks.serving_stress
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.letor_loading
 	$(BIN)/python -m benchmarks.click_loading
 	$(BIN)/python -m benchmarks.evaluation
@@ -56,6 +58,11 @@ ifdef DATA
 	$(BIN)/python -m benchmarks.several_labels --data $(DATA)
 	$(BIN)/python -m benchmarks.feature_logging --data $(DATA)
 	$(BIN)/python -m benchmarks.click_debiasing --data $(DATA)
+	$(BIN)/python -m benchmarks.pipeline_latency --data $(DATA)
+	$(BIN)/python -m benchmarks.first_run --data $(DATA)
+	$(BIN)/python -m benchmarks.text_speed --data $(DATA) --peers .venv-peers/bin/python
+	$(BIN)/python -m benchmarks.text_msrd --data $(DATA)
+	$(BIN)/python -m benchmarks.text_scifact --data $(DATA)
 endif
 
 $(BIN)/pip:
@@ -74,4 +81,10 @@ $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)
 .venv-lleaves/.ready:
 	$(PYTHON) -m venv .venv-lleaves
 	.venv-lleaves/bin/python -m pip install --quiet 'lleaves==1.3.*' 'llvmlite==0.44.*'
+	touch $@
+
+# These back ends of sentence-transformers need an older transformers than we do.
+.venv-peers/.ready:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet 'sentence-transformers[onnx,openvino]==5.7.*'
 	touch $@
