@@ -4,6 +4,7 @@ import datetime
 import os
 import re
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,9 +23,9 @@ from rerank_server.core.server_settings import ServerConfig
 from rerank_server.core.settings import Name, Section, Weights
 from rerank_server.core.templates import QueryTemplate
 from rerank_server.core.validation import validated
-from rerank_server.experiments.settings import EventsConfig, ExperimentConfig
-from rerank_server.experiments.sqlite_store import SqliteStore, now_ms
-from rerank_server.experiments.store import EventStore
+from rerank_server.experiments.settings import EventsConfig, ExperimentConfig, SharedStoreConfig
+from rerank_server.experiments.sqlite_store import SqliteStore
+from rerank_server.experiments.store import EventStore, now_ms
 from rerank_server.objectives.settings import ObjectivesConfig
 from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_server.scoring.scorer import Scorer
@@ -69,12 +70,19 @@ class Config(Section):
     events: EventsConfig | None = Field(None, description="An experiment has the defaults without it.")
     experiment: ExperimentConfig | None = None
     pipeline: PipelineConfig = PipelineConfig()
+    releases: str | None = Field(None, min_length=1, description="A folder or URL that replicas follow.")
     server: ServerConfig = ServerConfig()
     _path: Path = PrivateAttr(Path("rerank.yaml"))
+    _site: Path | None = PrivateAttr(None)
 
     @property
     def path(self) -> Path:
         return self._path
+
+    @property
+    def site(self) -> Path:
+        """The config's path as the event log and certificates count from it: a release has only models."""
+        return self._site or self._path
 
     @cached_property
     def feature_set(self) -> FeatureSet:
@@ -111,8 +119,15 @@ class Config(Section):
     def log(self) -> EventsConfig:
         return self.events or EventsConfig()
 
-    def open_store(self, clock: Callable[[], int] = now_ms) -> EventStore:
-        return SqliteStore(self.resolve(self.log.store), clock)
+    def open_store(self, clock: Callable[[], int] | None = None) -> EventStore:
+        """`clock` is a simulation's."""
+        if isinstance(store := self.log.store, Path):
+            return SqliteStore(self.site.parent / store.expanduser(), clock or now_ms)
+        from rerank_server.core.cluster import Connection  # which takes a while to import
+        from rerank_server.experiments.replicas.store import OpenSearchStore
+
+        spool = self.site.parent / (store.spool or Path(f"{store.index}.spool")).expanduser()
+        return OpenSearchStore(Connection(store.cluster(self.opensearch), self.site), store, spool, clock)
 
     @property
     def surroundings(self) -> Surroundings:
@@ -130,7 +145,7 @@ class Config(Section):
         return self.models if self.weights or self.events or self.experiment else self.require("models")
 
 
-def load_config(path: str | os.PathLike[str]) -> Config:
+def load_config(path: str | os.PathLike[str], site: Path | None = None) -> Config:
     path = Path(path)
     try:
         if path.stat().st_size > MAX_BYTES:
@@ -149,7 +164,7 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     config = validated(
         TypeAdapter(Config), _plain(written or {}, f"{path}, ", iter(range(MAX_VALUES)), 0), str(path)
     )
-    config._path = path
+    config._path, config._site = path, site
     if FIRST_STAGE in config.models:
         raise RerankError(
             f"{path}, models.{FIRST_STAGE}: this name is built in, for the engine's own score. "
@@ -171,6 +186,16 @@ def _loose_ends(config: Config) -> Iterator[tuple[str, str]]:
         yield "weights", "an experiment's arms have weights of their own. Move these to an arm."
     if config.events and config.events.ubi_index and not config.opensearch:
         yield "events.ubi_index", "this needs the `opensearch` section. Add it."
+    if isinstance(store := config.log.store, SharedStoreConfig):
+        if not (config.opensearch or "url" in store.model_fields_set):
+            yield "events.store", "this needs a `url`, or the `opensearch` section. Add one."
+        read = {
+            "events.ubi_index": config.log.ubi_index,
+            "opensearch.index": config.opensearch and config.opensearch.index,
+        }
+        for key, patterns in read.items() if "url" not in store.model_fields_set else ():
+            if any(fnmatchcase(f"{store.index}_events", each) for each in str(patterns or "").split(",")):
+                yield "events.store.index", f"{key} would read the log's own indexes. Choose another name."
     for name in freshness.by_query_type if (freshness := config.objectives.freshness) else ():
         if config.query_types and name not in types:
             yield f"objectives.freshness.by_query_type.{name}", f"no such query type. {suggest(name, types)}"

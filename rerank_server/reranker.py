@@ -209,6 +209,6 @@ def _follower(config: Config) -> UbiFollower | None:
     from rerank_server.core.cluster import Connection  # which takes a while to import
 
     cluster = Connection(
-        config.require("opensearch").model_copy(update={"index": index}), config.path, timeout_s=10
+        config.require("opensearch").model_copy(update={"index": index}), config.site, timeout_s=10
     )
     return UbiFollower(cluster.call, index, config.log.ubi_poll_every)

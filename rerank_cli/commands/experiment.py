@@ -98,9 +98,9 @@ def simulate(
         graded = generate_searches(settings, rng, SIMULATED_END_MS)
         models = {name: StandIn(scorer.heads) for name, scorer in models.items()}
     with tempfile.TemporaryDirectory() as folder, progress_bar("Simulating searches", searches) as advance:
-        events = settings.log.model_copy(update={"store": Path(folder) / "events.db"})
+        events = settings.log.model_copy(update={"store": (log := Path(folder) / "events.db")})
         settings = settings.model_copy(update={"events": events})
-        key_path(events.store).write_text(f"{seed:032}")  # the bandit's draws depend on it
+        key_path(log).write_text(f"{seed:032}")  # the bandit's draws depend on it
         audience = audience_for(settings, graded, users, rng)
         rehearse(
             settings,
@@ -113,6 +113,28 @@ def simulate(
         )
         found = analyse(settings)
     _present(found | {"simulated": True}, html, json)
+
+
+@experiment_app.command
+def migrate(log: Path, *, config: ConfigPath = DEFAULT_CONFIG, json: JsonFlag = False) -> None:
+    """Copy a SQLite log to the config's store in OpenSearch. Running it again adds only what is new.
+
+    Args:
+        log: The SQLite file, with its key beside it. It is kept.
+    """
+    from rerank_server.config import load_config
+    from rerank_trainer.experiments.migration import migrate_log
+
+    with progress_bar("Copying records", None) as advance:
+        done = migrate_log(log, load_config(config), advance)
+    if json:
+        print_json(done)
+        return
+    print_table(
+        ("", "Read", "New"),
+        [(kind, f"{n['n_read']:,}", f"{n['n_new']:,}") for kind, n in done["copied"].items()],
+    )
+    say(f"The event log {done['store']} now holds all of {log}.")
 
 
 @experiment_app.command
@@ -168,7 +190,7 @@ def train(
 
 def _judged_queries(path: Path, options: JudgmentOptions, config: Path) -> list["JudgedQuery"]:
     from rerank_server.core.errors import RerankError
-    from rerank_server.experiments.sqlite_store import now_ms
+    from rerank_server.experiments.store import now_ms
     from rerank_trainer.cluster.searches import judged_queries
 
     judgments = options.read([path], config)
@@ -220,6 +242,8 @@ def print_report(found: Mapping[str, Any], *, brief: bool = False) -> None:
     say("")
     print_table(("Metric", "Arm", "Value", f"Change from {found['baseline']}"), rows, numeric_from=2)
     say(f"{wording.INTERVALS}\n{wording.accounts(found)}")
+    for remark in wording.replicas(found):
+        say(remark)
     for name, duel in found["interleaving"].items():
         (first, second), wins = duel["arms"], duel["wins"]
         say(f"\n{name}: {first} won {wins[0]:,} searches, and {second} won {wins[1]:,}.")

@@ -23,6 +23,17 @@ class Phase(msgspec.Struct):
     shares: dict[str, float]
     parts: dict[str, str] = {}
 
+    @property
+    def settings(self) -> dict[str, str]:
+        return {"shares": fingerprint(self.shares), **self.parts}
+
+    @property
+    def design(self) -> str:
+        return fingerprint(self.settings)
+
+    def changes_from(self, other: "Phase") -> list[str]:
+        return differences(self.settings, other.settings)
+
 
 class Split(msgspec.Struct):
     """`owners` has a byte for each bucket: its arm's position among the last phase's shares."""
@@ -41,8 +52,20 @@ def stable_hash(text: str, secret: bytes = b"") -> int:
     return int.from_bytes(hashlib.blake2b(secret + text.encode(), digest_size=8).digest()) >> 1
 
 
+def fingerprint(value: object) -> str:
+    return f"{stable_hash(msgspec.json.encode(value, order='sorted').decode()):x}"
+
+
+def differences(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return [key for key in {**one, **other} if one.get(key) != other.get(key)]
+
+
+def split_name(experiment: str) -> str:
+    return f"split/{experiment}"
+
+
 def read_split(store: EventStore, experiment: str) -> Split | None:
-    return store.snapshot(f"split/{experiment}").decoded(Split)
+    return store.snapshot(split_name(experiment)).decoded(Split)
 
 
 def plan_phase(
@@ -60,10 +83,10 @@ def plan_phase(
 def enter_phase(store: EventStore, experiment: str, plan: Callable[[Split | None], Split]) -> Split:
     """Store what `plan` makes of the stored split, and return it."""
     while True:
-        snapshot = store.snapshot(f"split/{experiment}")
+        snapshot = store.snapshot(split_name(experiment))
         split = plan(stored := snapshot.decoded(Split))
         if split is stored or store.publish(
-            f"split/{experiment}", msgspec.json.encode(split), snapshot.revision
+            split_name(experiment), msgspec.json.encode(split), snapshot.revision
         ):
             return split
 

@@ -64,7 +64,11 @@ def read_pages(
             pl.col("context").struct.field(key).fill_null("").cast(pl.Categorical).alias(CONTEXT_PREFIX + key)
             for key in context
         ),
-        *(pl.col(name).cast(pl.Categorical) for name in ("model", "model_version") if name in schema),
+        *(
+            pl.col(name).cast(pl.Categorical)
+            for name in ("model", "model_version", "design")
+            if name in schema
+        ),
     ]
     frames = (pl.read_ndjson(chunk, schema=schema).with_columns(columns) for chunk in _chunks(batches))
     return pl.concat(frame.drop("page_of", "context", strict=False) for frame in frames).slice(1)

@@ -15,27 +15,22 @@ from rerank_server.core.phrases import MAX_QUERY_CHARACTERS
 from rerank_server.core.request import Ranking, RankRequest
 from rerank_server.core.weights import spell_weights
 from rerank_server.experiments.arms import Arm
-from rerank_server.experiments.assignment import (
-    N_BUCKETS,
-    Split,
-    enter_phase,
-    plan_phase,
-    read_split,
-    stable_hash,
-)
+from rerank_server.experiments.assignment import N_BUCKETS, fingerprint, stable_hash
 from rerank_server.experiments.chores import Chore, keep_doing
+from rerank_server.experiments.enrolment import Enrolment, Standing
 from rerank_server.experiments.first_pages import FirstPages
 from rerank_server.experiments.log import ImpressionLog
 from rerank_server.experiments.policies import BanditPolicy, Choice
 from rerank_server.experiments.settings import EventsConfig, ExperimentConfig
-from rerank_server.experiments.sqlite_store import now_ms
-from rerank_server.experiments.store import EventStore, Impression, StoreError
+from rerank_server.experiments.store import EventStore, Impression, StoreError, UnreachableError, now_ms
 from rerank_server.experiments.ubi_follower import UbiFollower
 
 # A first page that is asked for again keeps its weights for the reward window, or for this if it is longer.
 LEAST_REPEAT_MS = 5000
 MAX_SHOWN = 1000
-EXPIRE_EVERY_MS = 3_600_000
+EXPIRE_EVERY_MS, KEEP_UP_EVERY_MS = 3_600_000, 2000
+# Replicas that differ in these would learn from, or keep, different things.
+SHARED_EVENT_KEYS = ("retention", "reward", "long_dwell", "actions")
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +66,7 @@ class Experiment:
         arms: Mapping[str, Arm],
         design: Mapping[str, str],
         events: EventsConfig,
-        open_store: Callable[[Callable[[], int]], EventStore],
+        open_store: Callable[[Callable[[], int] | None], EventStore],
         follower: UbiFollower | None = None,
         clock: Callable[[], int] | None = None,
     ) -> None:
@@ -80,8 +75,8 @@ class Experiment:
         self._clock, self._has_threads = clock or now_ms, clock is None
         self._splits_anonymous = not config or config.anonymous == "split"
         self._by_bucket: list[Arm] = []
-        self._design, self._phase = design, 0
-        self._plan: Callable[[Split | None], Split] | None = None
+        self._design, self._adopting = design, threading.Lock()
+        self._standing: Standing | None = None
         self._threads: list[threading.Thread] = []
         self._lock, self._stopping = threading.Lock(), threading.Event()
 
@@ -89,12 +84,10 @@ class Experiment:
         with self._lock:
             if self._by_bucket:
                 return
-            self._store = store = self._open_store(self._clock)
-            self._secret, self._first_pages = store.secret(), FirstPages(store)
-            self._log, owners = ImpressionLog(store, self._clock, self._stamp), [*self.arms][:1] * N_BUCKETS
-            if self._config:
-                split = self._planned_split(self._config)
-                self._phase, owners = split.phases[-1].number, split.arms_by_bucket()
+            self._store = store = self._open_store(None if self._has_threads else self._clock)
+            self._clock, self._first_pages = store.now_ms, FirstPages(store)
+            self._enrolment = Enrolment(store, self._config, self._design)
+            self._log = ImpressionLog(store, self._clock, self._stamp)
             self._chores = self._list_chores()
             if self._has_threads:
                 tasks: list[Callable[[], None]] = [
@@ -107,36 +100,39 @@ class Experiment:
                 for thread in self._threads:
                     thread.start()
                 atexit.register(self.close)
-            self._by_bucket = [self.arms[name] for name in owners]
+            self._adopt_standing()
 
-    def _planned_split(self, config: ExperimentConfig) -> Split:
-        """A later phase is stored with its first search. So a server that never answers, as when a reload is
-        called off or its port is taken, does not cut the running phase short."""
-        plan = partial(
-            plan_phase,
-            experiment=config.name,
-            shares={name: arm.share for name, arm in config.arms.items()},
-            # Under another key, a returning user would count as a second one.
-            parts={**self._design, "the log's key": f"{stable_hash('', self._secret):x}"},
-            now_ms=self._clock(),
-        )
-        stored = read_split(self._store, config.name) or enter_phase(self._store, config.name, plan)
-        if (split := plan(stored)) is not stored:
-            self._plan = plan
-        return split
+    def _adopt_standing(self) -> None:
+        with self._adopting:
+            if (standing := self._enrolment.standing) != self._standing:
+                self._standing, self._secret = standing, standing.secret
+                owners = standing.split.arms_by_bucket() if standing.split else [*self.arms][:1] * N_BUCKETS
+                self._by_bucket = [self.arms[name] for name in owners]
 
     def _stamp(self, batch: list[Impression]) -> None:
-        if self._plan and not all(each.left_out for each in batch):
-            split = enter_phase(self._store, self._name, self._plan)
-            self._by_bucket = [self.arms[name] for name in split.arms_by_bucket()]
-            self._phase, self._plan = split.phases[-1].number, None
-        for impression in batch:
-            impression.phase = self._phase
+        self._enrolment.stamp(batch)
+        self._adopt_standing()
+
+    def _keep_up(self) -> None:
+        try:
+            self._enrolment.keep_up()
+        finally:
+            self._adopt_standing()
+
+    def _shared_settings(self) -> dict[str, str]:
+        split = self._enrolment.standing.split
+        return {
+            "experiment.name": fingerprint(self._name),
+            **(split.phases[-1].settings if split else {}),
+            **{f"events.{key}": fingerprint(getattr(self._events, key)) for key in SHARED_EVENT_KEYS},
+        }
 
     def _list_chores(self) -> list[Chore]:
         store, clock, events = self._store, self._clock, self._events
         chores = [
-            Chore(lambda: store.expire(clock() - events.retention), min(EXPIRE_EVERY_MS, events.retention))
+            *store.chores(self._shared_settings),
+            Chore(self._keep_up, KEEP_UP_EVERY_MS),
+            Chore(lambda: store.expire(clock() - events.retention), min(EXPIRE_EVERY_MS, events.retention)),
         ]
         if follower := self._follower:
             chores.append(
@@ -153,7 +149,10 @@ class Experiment:
 
         choices = [choice.weights for choice in policy.choices]
         learner = Learner(self._name, arm, policy.config, choices, self._events)
-        policy.adopt(learner.latest(self._store))
+        try:
+            policy.adopt(learner.latest(self._store))
+        except UnreachableError:
+            policy.adopt(learner.last_known(self._store))
 
         def teach() -> bool:
             try:
@@ -270,10 +269,10 @@ class Experiment:
             self._stopping.set()
         atexit.unregister(self.close)
         self._log.stop()
-        for thread in self._threads:
-            thread.join()
         try:
-            self._log.flush()
+            self._log.flush()  # first, since a chore may be waiting for a cluster that hangs
         except StoreError as error:
             _log.error("%s The last impressions are lost.", error)
+        for thread in self._threads:
+            thread.join()
         self._store.close()

@@ -1,7 +1,7 @@
 """Reads the log, and publishes a bandit's policy.
 
-Any worker may do so when the snapshot is due. The snapshot holds all of the learner's state and is replaced
-only by the writer that read it, so no search is learned twice, and no worker has to be the leader.
+The snapshot holds all of the learner's state and is replaced only by the writer that read it. So any worker
+can take over at any time, and no search is learned twice even if two believe that they lead.
 """
 
 import itertools
@@ -19,7 +19,7 @@ from rerank_server.experiments.history import UserHistory
 from rerank_server.experiments.posterior import believe, kinship
 from rerank_server.experiments.settings import USER_HISTORY, BanditConfig, EventsConfig
 from rerank_server.experiments.snapshot import PolicySnapshot
-from rerank_server.experiments.store import FORMAT_VERSION, Batch, EventStore
+from rerank_server.experiments.store import FORMAT_VERSION, Batch, EventStore, Only, Snapshot
 from rerank_server.experiments.voting import Round, Turnout
 
 # A backlog is learned in steps of this size. One that is older than some half-lives is not worth reading.
@@ -30,6 +30,13 @@ class _Memory(msgspec.Struct):
     evidence: list[tuple[Context, list[list[list[float]]]]] = []
     round: Round = msgspec.field(default_factory=Round)
     turnout: Turnout = msgspec.field(default_factory=Turnout)
+
+
+class _Id(msgspec.Struct, gc=False):
+    query_id: str
+
+
+_decode_ids = msgspec.json.Decoder(_Id).decode_lines
 
 
 class Learner:
@@ -51,19 +58,25 @@ class Learner:
     def latest(self, store: EventStore) -> PolicySnapshot:
         return self._read(store)[1]
 
+    def last_known(self, store: EventStore) -> PolicySnapshot:
+        return self._decoded(store.known_snapshot(self._name))
+
     def _read(self, store: EventStore) -> tuple[int, PolicySnapshot]:
         stored = store.snapshot(self._name)
-        return stored.revision, stored.decoded(PolicySnapshot) or PolicySnapshot.untaught(
-            len(self._spellings)
-        )
+        return stored.revision, self._decoded(stored)
+
+    def _decoded(self, stored: Snapshot) -> PolicySnapshot:
+        return stored.decoded(PolicySnapshot) or PolicySnapshot.untaught(len(self._spellings))
 
     def update(self, store: EventStore, now_ms: int) -> bool:
         """Take one step if it is due, and return whether a backlog remains."""
         (revision, old), config = self._read(store), self._config
         after_ms = max(old.learned_until_ms, now_ms - N_HALF_LIVES * config.half_life - config.reward_window)
-        if 0 <= now_ms - old.updated_ms < 0.9 * config.update_every:
+        if 0 <= now_ms - old.updated_ms < 0.9 * config.update_every or not store.leads(self._name):
             return False
-        waiting = store.read("impressions", after_ms, store.settled_ms() - config.reward_window)
+        waiting = store.read(
+            "impressions", after_ms, store.settled_ms() - config.reward_window, Only(self._arm)
+        )
         ripe, has_more = _one_step(waiting)
         if not ripe:
             return False
@@ -76,15 +89,19 @@ class Learner:
         config, until_ms = self._config, ripe[-1].stored_ms
         window_ms, in_arm = config.reward_window, (pl.col("arm") == self._arm)
         # What came since matters where it adds a page to a ripe search, or says that its reply was not shown.
-        since = store.read("impressions", until_ms, until_ms + window_ms)
-        amendments = (each for each in since if b'"page_of":' in each.lines or b'"fallback":' in each.lines)
+        since = store.read("impressions", until_ms, until_ms + window_ms, Only(self._arm, amendments=True))
+        amendments = [each for each in since if b'"page_of":' in each.lines or b'"fallback":' in each.lines]
         later = read_pages(amendments, config.context).filter(
             pl.col("is_later") | pl.col("fallback").is_not_null()
         )
         pages = pl.concat([read_pages(ripe, config.context), later]).filter(in_arm)
+        ids = (page.query_id for _, lines in (*ripe, *amendments) for page in _decode_ids(lines))
         # An event can reach the store before its impression does, or a poll after its window has closed.
         stored = store.read(
-            "events", ripe[0].stored_ms - window_ms, until_ms + window_ms + config.update_every
+            "events",
+            ripe[0].stored_ms - window_ms,
+            until_ms + window_ms + config.update_every,
+            Only(query_ids=ids),
         )
         choice = (
             pl.col("weights")

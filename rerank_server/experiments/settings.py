@@ -1,16 +1,19 @@
 """The `experiment` and `events` sections of rerank.yaml."""
 
 import itertools
+import re
 import zoneinfo
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, SecretStr, Tag, model_validator
 
+from rerank_server.core.cluster_settings import OpenSearchConfig
 from rerank_server.core.errors import suggest
 from rerank_server.core.settings import DAY_MS, Milliseconds, Name, Section, Weights
 from rerank_server.core.weights import RELEVANCE, check_weights, spell_weights
+from rerank_server.experiments.store import SECRET_CHARACTERS
 
 USER_HISTORY = "user.history"
 MAX_CHOICES, MAX_SIGNALS = 32, 8
@@ -40,8 +43,55 @@ def _known_zone(name: str) -> str:
     return name
 
 
+def _index_prefix(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,199}", name):
+        raise ValueError(
+            "expected lower-case letters, digits, dots, dashes and underscores, as in rerank-log"
+        )
+    return name
+
+
+def _not_a_cluster(path: Path) -> Path:
+    if str(path).lower() == "opensearch" or str(path).startswith(("http:", "https:")):
+        raise ValueError("a text names a SQLite file. For OpenSearch, write {index: rerank-log}")
+    return path
+
+
+class SharedStoreConfig(OpenSearchConfig):
+    """A log in OpenSearch. Without a `url`, it is on the config's cluster and has its credentials."""
+
+    index: Annotated[str, AfterValidator(_index_prefix)] = Field(description="Begins its indexes' names.")
+    shards: int = Field(1, ge=1, le=1024, description="Of each day's indexes.")
+    spool: Path | None = Field(None, description="A file on a local disk; INDEX.spool by default.")
+    max_spool_mb: float = Field(1000, ge=0.1, le=10**8)
+    dead_after: Milliseconds = Field(30_000, description="How long the others wait for a silent replica.")
+    key: SecretStr | None = Field(None, description="Hides users' ids. By default the cluster keeps one.")
+
+    @model_validator(mode="after")
+    def _is_safe(self) -> Self:
+        if self.key is not None and len(self.key) < SECRET_CHARACTERS:
+            raise ValueError(f"`key` needs at least {SECRET_CHARACTERS} characters")
+        if self.dead_after < 2000:
+            raise ValueError("`dead_after` must be at least 2s, since replicas report once a second")
+        return self
+
+    def cluster(self, default: OpenSearchConfig | None) -> OpenSearchConfig:
+        """One cluster's credentials are never sent to another."""
+        if "url" in self.model_fields_set or not default:
+            return self
+        own = self.model_fields_set & set(OpenSearchConfig.model_fields)
+        return default.model_copy(update={key: getattr(self, key) for key in own})
+
+
+AnyStore = Annotated[
+    Annotated[Path, AfterValidator(_not_a_cluster), Tag("<path>")]
+    | Annotated[SharedStoreConfig, Tag("<url>")],
+    Discriminator(lambda value: "<url>" if isinstance(value, dict | SharedStoreConfig) else "<path>"),
+]
+
+
 class EventsConfig(Section):
-    store: Path = Path("events.db")
+    store: AnyStore = Field(Path("events.db"), description="A SQLite file, or indexes that replicas share.")
     retention: Milliseconds = 90 * DAY_MS
     reward: Reward = Field({"click": 1.0, "reciprocal_rank": 1.0}, description="What a search is worth.")
     long_dwell: Milliseconds = Field(30_000, description="The least dwell time that earns `reward.dwell`.")

@@ -24,4 +24,5 @@ def log_as_json() -> None:
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("rerank_server").setLevel(logging.INFO)
+    logging.getLogger("opensearch").setLevel(logging.ERROR)  # or each failed call would add a traceback
     logging.raiseExceptions = False  # a full disk under the log must not add a traceback to each line

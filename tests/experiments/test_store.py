@@ -1,27 +1,18 @@
-"""What every event store must do, and then what the SQLite file must."""
+"""What the SQLite file must do. tests/cluster/test_stores.py has what every event store must."""
 
 import json
 import shutil
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from rerank_server.core.events import Event
 from rerank_server.experiments import log
 from rerank_server.experiments.sqlite_store import SqliteStore
-from rerank_server.experiments.store import Impression, StoreError
+from rerank_server.experiments.store import StoreError
 from tests.evaluation.in_process import run_json
-from tests.experiments.world import FRESH, START_MS, World
-
-
-class Clock:
-    now_ms = 1000
-
-    def __call__(self):
-        return self.now_ms
+from tests.experiments.world import FRESH, START_MS, Clock, World, ids, page
 
 
 @pytest.fixture
@@ -32,48 +23,6 @@ def clock():
 @pytest.fixture
 def open_store(tmp_path, clock):
     return lambda: SqliteStore(tmp_path / "events.db", clock)
-
-
-def page(query_id, key=1, **fields):
-    return Impression(query_id, 0, 77, key, "q", **fields)
-
-
-def ids(batches):
-    return [json.loads(line)["query_id"] for batch in batches for line in batch.lines.splitlines()]
-
-
-def test_records_are_read_by_when_they_were_stored(open_store, clock):
-    store = open_store()
-    for n in range(450):
-        clock.now_ms = 1000 + n // 300
-        store.add_events([Event("click", f"{n}\n"), Event("click", "灯")])
-    everything = [each for n in range(450) for each in (f"{n}\n", "灯")]
-    assert ids(open_store().read("events")) == everything
-    assert ids(store.read("events", until_ms=1000)) == everything[:600]
-    assert ids(store.read("events", after_ms=1000)) == everything[600:]
-    store.expire(1001)
-    assert ids(store.read("events")) == everything[600:]
-
-
-def test_the_latest_first_page_is_found_by_its_key(open_store):
-    store = open_store()
-    store.add_impressions([page("older"), page("anonymous", 2, anonymous=True)])
-    store.add_impressions([page("old"), page("wanted"), page("next", page_of="wanted"), page("other", 11)])
-    store.add_impressions([page("forced", left_out=True), page("missed", fallback="unavailable")])
-    found = [store.first_page(key) for key in (1, 2, 77, 3)]
-    assert [each and each.query_id for each in found] == ["wanted", "anonymous", "anonymous", None]
-
-
-def test_of_writers_that_start_together_one_replaces_each_revision(open_store):
-    def count_to_twenty(_):
-        store, n_done = open_store(), 0
-        while n_done < 20:
-            revision, content = store.snapshot("n")
-            n_done += store.publish("n", content + b".", revision)
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(count_to_twenty, range(4)))
-    assert open_store().snapshot("n") == (80, b"." * 80)
 
 
 def test_impressions_wait_while_the_disk_is_full_and_the_excess_is_counted(open_store, clock, monkeypatch):

@@ -42,6 +42,21 @@ def event(query_id, doc, action="click", **attributes):
     }
 
 
+class Clock:
+    now_ms = START_MS
+
+    def __call__(self):
+        return self.now_ms
+
+
+def page(query_id, key=1, **fields):
+    return Impression(query_id, 0, 77, key, "q", **fields)
+
+
+def ids(batches):
+    return [json.loads(line)["query_id"] for batch in batches for line in batch.lines.splitlines()]
+
+
 def logged(config):
     store = config.open_store()
     lines = b"".join(batch.lines for batch in store.read("impressions"))
@@ -76,3 +91,12 @@ class World:
     def logged(self):
         self.wait(0)
         return logged(self.config)
+
+
+def sent(store):
+    """Do a writer's chores, heartbeat first and last, as its threads would."""
+    chores = store.chores(dict)
+    for chore in [*chores[1:], *chores]:
+        while chore.step():
+            pass
+    return store

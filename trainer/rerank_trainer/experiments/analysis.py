@@ -12,15 +12,20 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.settings import DAY_MS
 from rerank_server.experiments.assignment import Phase, read_split
 from rerank_server.experiments.settings import ExperimentConfig
-from rerank_server.experiments.store import EventStore, Loss
+from rerank_server.experiments.store import FOREVER_MS, EventStore, Loss
 from rerank_trainer.experiments.bandit_report import describe_bandit
 from rerank_trainer.experiments.metrics import PREFERENCE, TITLES, ArmSearches
+from rerank_trainer.experiments.replicas import describe_replicas, other_configs, with_phases
 from rerank_trainer.experiments.searches import bandits_of, opened_log, read_searches
 from rerank_trainer.experiments.statistics import ALPHA, Interval, always_valid, ratio_by_user, split_p_value
 from rerank_trainer.experiments.verdict import reach_verdict
 
 N_LOOKS = 20
-_MORE_FIELDS = {"ild": pl.Float32, "latency_us": pl.UInt32, "model": pl.String, "model_version": pl.String}
+_MORE_FIELDS = {
+    "ild": pl.Float32,
+    "latency_us": pl.UInt32,
+    **dict.fromkeys(("model", "model_version", "design"), pl.String),
+}
 
 
 def analyse(
@@ -39,7 +44,8 @@ def analyse(
             raise RerankError(f"--phase is {phase}; expected 1 to {len(split.phases)}.")
         chosen = split.phases[-1 if phase is None else phase - 1]
         searches, events = read_searches(config, store, chosen.started_ms - 1, **_MORE_FIELDS)
-        searches = searches.filter(pl.col("experiment") == experiment.name, pl.col("phase") == chosen.number)
+        of_any_phase = with_phases(searches.filter(pl.col("experiment") == experiment.name), split.phases)
+        searches = of_any_phase.filter(pl.col("phase") == chosen.number)
         counted = searches.filter(~pl.col("left_out"))
         arms = {
             name: ArmSearches(counted.filter(pl.col("arm") == name)) for name in _in_order(experiment, chosen)
@@ -56,6 +62,8 @@ def analyse(
                 store, chosen.started_ms, [each.started_ms for each in split.phases[chosen.number :]]
             ),
             "events": events,
+            "other_configs": other_configs(of_any_phase, chosen, split.phases),
+            "replicas": describe_replicas(store),
             "split": {
                 "p_value": split_p_value(
                     [arm.n_users for arm in arms.values()], [chosen.shares[name] for name in arms]
@@ -73,14 +81,11 @@ def analyse(
 
 def _described(phase: Phase, before: Phase | None) -> dict[str, Any]:
     """`changed` names what started it."""
-    before = before or phase
-    changed = ["shares"] * (phase.shares != before.shares)
-    changed += [key for key in phase.parts | before.parts if phase.parts.get(key) != before.parts.get(key)]
     return {
         "number": phase.number,
         "started_ms": phase.started_ms,
         "shares": phase.shares,
-        "changed": changed,
+        "changed": phase.changes_from(before or phase),
     }
 
 
@@ -158,7 +163,7 @@ def _operations(searches: pl.DataFrame) -> dict[str, Any]:
 
 
 def _n_lost(store: EventStore, started_ms: int, later_starts: Sequence[int]) -> int:
-    batches = store.read("losses", started_ms - 1, *later_starts[:1])
+    batches = store.read("losses", started_ms - 1, next(iter(later_starts), FOREVER_MS))
     return sum(
         loss.n_searches for _, lines in batches for loss in msgspec.json.Decoder(Loss).decode_lines(lines)
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -15,15 +16,21 @@ from rerank_server.experiments.attribution import (
     read_events,
     read_pages,
 )
+from rerank_server.experiments.replicas.store import OpenSearchStore
 from rerank_server.experiments.settings import BanditConfig
 from rerank_server.experiments.store import EventStore
 
 
 @contextmanager
 def opened_log(config: Config) -> Iterator[EventStore]:
-    if not (path := config.resolve(config.log.store)).exists():
-        raise RerankError(f"{config.path}, events.store: there is no log at {path} yet. Run `rerank serve`.")
+    def missing(where: str) -> RerankError:
+        return RerankError(f"{config.path}, events.store: there is no log {where} yet. Run `rerank serve`.")
+
+    if isinstance(config.log.store, Path) and not (path := config.resolve(config.log.store)).exists():
+        raise missing(f"at {path}")
     with closing(config.open_store()) as store:
+        if isinstance(store, OpenSearchStore) and not store.exists():
+            raise missing(store.title)
         yield store
 
 

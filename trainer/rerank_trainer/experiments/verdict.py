@@ -7,6 +7,8 @@ from rerank_trainer.experiments.metrics import TITLES
 from rerank_trainer.experiments.statistics import LEAST_USERS, SKEW_P, Interval
 
 MOST_LOST = 0.01
+# A roll-out mixes two configs for a moment. Past this share, too many users have seen both.
+MOST_MIXED = 0.1
 
 
 def reach_verdict(report: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,6 +55,13 @@ def reach_verdict(report: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _obstacle(report: Mapping[str, Any]) -> str | None:
+    others = [each for each in report["other_configs"] if each["phase"] and each["differs_in"]]
+    if (n_mixed := sum(each["n_searches"] for each in others)) > MOST_MIXED * report["n_searches"]:
+        keys = ", ".join(dict.fromkeys(key for each in others for key in each["differs_in"]))
+        return (
+            f"servers with different configs ({keys}) answered {n_mixed:,} searches during this phase, so "
+            "users saw a mix. Give every replica the same files, and let the phase run on."
+        )
     if report["split"]["p_value"] < SKEW_P:
         n_users = sum(arm["n_users"] for arm in report["arms"].values())
         split = ", ".join(

@@ -5,6 +5,7 @@ from typing import Any
 
 from rerank_trainer.experiments.metrics import TITLES as TITLES
 
+LATE_SECONDS = 10
 INTERVALS = (
     "Intervals are 95% for all arms together, by user, and stay valid however often you look. "
     "A bandit's result includes the cost of its learning."
@@ -55,6 +56,28 @@ def accounts(report: Mapping[str, Any]) -> str:
         f"Events: {', '.join(counts) or 'none'}. Searches left out: {report['n_left_out']:,}; "
         f"not logged: {report['n_lost']:,}. Check of the split: p = {report['split']['p_value']:.3f}."
     )
+
+
+def replicas(report: Mapping[str, Any]) -> list[str]:
+    """Return a sentence on the running replicas, if there are any, and one on each thing that is amiss."""
+    running = report["replicas"]
+    remarks = [f"Replicas running: {len(running)}."] * bool(running)
+    for each in running:
+        if keys := ", ".join(each["differs_in"]):
+            remarks.append(
+                f"Replicas have different configs: {each['name']} differs from the others in {keys}."
+            )
+        if each["behind_s"] > LATE_SECONDS:
+            remarks.append(f"{each['name']} has not sent its last {each['behind_s']:,.0f} s of records yet.")
+    for each in report["other_configs"]:
+        keys = ", ".join(each["differs_in"])
+        source = (
+            "a replica that had not reached the store, with a key or a config of no phase"
+            if not each["phase"]
+            else f"phase {each['phase']}" + f", on replicas with a different config ({keys})" * bool(keys)
+        )
+        remarks.append(f"Not counted: {each['n_searches']:,} searches of the same time from {source}.")
+    return remarks
 
 
 def number(metric: str, value: float | None, sign: str = "") -> str:
