@@ -21,6 +21,7 @@ def deploy(
     config: ConfigPath = DEFAULT_CONFIG,
     dry_run: bool = False,
     rollback: Annotated[bool, Parameter(negative="")] = False,
+    publish_only: Annotated[bool, Parameter(negative="")] = False,
     access: ServerAccess = DEFAULT_ACCESS,
     json: JsonFlag = False,
 ) -> None:
@@ -29,19 +30,33 @@ def deploy(
     Args:
         dry_run: Print the cluster setting and the pipeline, and change nothing.
         rollback: First put back the config and the models of the deployment before the last.
+        publish_only: Put the files in `releases` for replicas to fetch, and leave the cluster alone.
     """
     from rerank_server.config import load_config
     from rerank_trainer.cluster import pipeline
     from rerank_trainer.cluster.connection import Cluster
+    from rerank_trainer.cluster.publishing import Publication
     from rerank_trainer.cluster.releases import Releases
     from rerank_trainer.cluster.rollout import roll_out
 
-    if rollback and dry_run:
-        raise RerankError("--rollback changes files, so it has no --dry-run.")
+    if dry_run and (rollback or publish_only):
+        raise RerankError(
+            f"{'--rollback' if rollback else '--publish-only'} changes files, so it has no --dry-run."
+        )
     releases = Releases(config)
     if rollback and (saved := releases.restore_previous()):
         note(f"Changes that were never deployed are kept in {saved}.")
     settings = load_config(config)
+    publication = Publication(settings) if publish_only or (settings.releases and not dry_run) else None
+    if publication and (publish_only or settings.pipeline.http_url):
+        publication.announce()
+    if publication and publish_only:
+        _record(releases, settings)
+        return (
+            print_json({"release": publication.release.id})
+            if json
+            else say(f"Published {publication.title}.")
+        )
     if settings.pipeline.http_url:
         return _deploy_stock(settings, releases, dry_run, json)
     name, address = settings.pipeline_name, pipeline.server_address(settings)
@@ -50,11 +65,18 @@ def deploy(
         return
 
     def reload(server: str) -> dict[str, str]:
+        if publication:  # only now, when the pipeline sends the new features too
+            publication.announce()
         with access.client(config, server, RELOAD_TIMEOUT_MS) as client:
             return client.reload()
 
     cluster = Cluster(settings)
-    behind = roll_out(cluster, settings, reload)
+    try:
+        behind = roll_out(cluster, settings, reload)
+    except RerankError:
+        if publication:
+            publication.take_back()
+        raise
     _record(releases, settings)
     for why in behind.values():
         note(f"Not reloaded: {why}")

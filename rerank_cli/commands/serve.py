@@ -49,6 +49,7 @@ def serve(
     *,
     config: Path | None = None,
     model: str | None = None,
+    releases: str | None = None,
     host: str | None = None,
     grpc_port: int | None = None,
     http_port: int | None = None,
@@ -63,16 +64,21 @@ def serve(
     Args:
         config: The rerank.yaml whose models to serve.
         model: One model's folder, file or hub name, in place of the config's models.
+        releases: Follow the config and models that `rerank deploy` publishes to this folder or URL.
         host: Address to listen on; by default 127.0.0.1. Any other needs a token or mutual TLS.
         grpc_port: By default 50051. 0 takes a free one.
         http_port: Also serve HTTP, on this port.
         workers: Processes that share the ports; by default 1.
         threads: How many requests a worker scores at once; by default 4.
     """
+    from rerank_server.core.shelf import Shelf
     from rerank_server.transport.access import check_exposure
     from rerank_server.transport.logs import log_as_json
+    from rerank_server.transport.mirror import Mirror
     from rerank_server.transport.plan import Plan
 
+    if releases and (config or model):
+        raise RerankError("--releases brings its own config and models. Leave out --config and --model.")
     config = config or (None if model else DEFAULT_CONFIG)
     flags = {
         "host": host,
@@ -81,9 +87,14 @@ def serve(
         "workers": workers,
         "threads": threads,
     }
-    plan = Plan(config, model, server_settings(config, flags))
-    check_exposure(plan.settings)
     log_as_json()
+    if releases:
+        mirror = Mirror(Shelf(releases), Path.cwd())
+        _, settings = mirror.first_usable(lambda fetched: server_settings(fetched, flags, mirror.home))
+        plan = Plan(None, None, settings, mirror)
+    else:
+        plan = Plan(config, model, server_settings(config, flags))
+    check_exposure(plan.settings)
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     server: Any
@@ -110,7 +121,7 @@ def serve(
         wait_for_signal()
 
 
-def server_settings(config: Path | None, flags: dict[str, Any]) -> "ServerConfig":
+def server_settings(config: Path | None, flags: dict[str, Any], home: Path | None = None) -> "ServerConfig":
     """Flags win over the config, and the config's token over the environment's."""
     from pydantic import TypeAdapter
 
@@ -118,7 +129,7 @@ def server_settings(config: Path | None, flags: dict[str, Any]) -> "ServerConfig
     from rerank_server.core.server_settings import ServerConfig
     from rerank_server.core.validation import validated
 
-    written = dict(load_config(config).server.resolved(config.parent)) if config else {}
+    written = dict(load_config(config).server.resolved(home or config.parent)) if config else {}
     written["token"] = written.get("token") or os.environ.get(TOKEN_VARIABLE) or None
     given = {name: value for name, value in flags.items() if value is not None}
     return validated(TypeAdapter(ServerConfig), written | given, "The server's options")

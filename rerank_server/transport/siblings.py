@@ -20,11 +20,11 @@ class Siblings:
     name: str = field(default_factory=lambda: f"\0rerank-{os.urandom(8).hex()}")
     key: bytes = field(default_factory=lambda: os.urandom(32), repr=False)
 
-    def ask(self, slot: int, method: str) -> Any:
+    def ask(self, slot: int, method: str, *arguments: object) -> Any:
         """Return what a worker's method returns, or raise what it raises."""
         try:
             with Client(f"{self.name}-{slot}", authkey=self.key) as connection:
-                connection.send(method)
+                connection.send((method, *arguments))
                 reply = connection.recv()
         except (OSError, EOFError) as error:
             raise RerankError(f"Worker {slot} is restarting. Try again in a moment.") from error
@@ -33,11 +33,11 @@ class Siblings:
         return reply
 
     @contextmanager
-    def answering(self, slot: int, call: Callable[[str], Any]) -> Iterator[None]:
+    def answering(self, slot: int, call: Callable[..., Any]) -> Iterator[None]:
         def answer(connection: Connection) -> None:
             with connection, suppress(OSError, EOFError):
                 try:
-                    connection.send(call(connection.recv()))
+                    connection.send(call(*connection.recv()))
                 except RerankError as error:
                     connection.send(error)
 

@@ -25,7 +25,7 @@ from tests.serving.stumps import DOCUMENTS, paying
 
 def test_under_repeated_swaps_each_reply_is_one_models_and_old_ones_are_freed(tmp_path, monkeypatch):
     loaded, load = weakref.WeakSet(), worker.Worker._load
-    monkeypatch.setattr(worker.Worker, "_load", lambda self: (loaded.add(found := load(self)), found)[1])
+    monkeypatch.setattr(worker.Worker, "_load", lambda *args: (loaded.add(found := load(*args)), found)[1])
     rewards, done = {paying(n).version: n for n in range(1, 31)}, []
 
     def keep_calling(_):

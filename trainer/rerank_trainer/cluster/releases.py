@@ -26,7 +26,7 @@ class Releases:
         """Keep the config and the models that it names, unless they are the last release's."""
         models = (
             path
-            for path in _model_paths(config)
+            for path in model_paths(config)
             if config.resolve(path).resolve() not in self.folder.resolve().parents
         )
         paths = list(dict.fromkeys([Path(config.path.name), *models]))
@@ -79,7 +79,7 @@ class Releases:
         return [_digest(self._base / path) for path in paths]
 
 
-def _model_paths(config: Config) -> Iterator[Path]:
+def model_paths(config: Config) -> Iterator[Path]:
     """Yield the files and folders that exist, as the config spells them. A hub's model is neither."""
 
     def named_in(value: object, key: str = "") -> Iterator[Path]:
