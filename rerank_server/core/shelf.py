@@ -19,7 +19,7 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.files import replacing
 
 FORMAT_VERSION, N_KEPT, CURRENT = 1, 5, "current.json"
-_MAX_MANIFEST_BYTES = 2**24
+_MAX_MANIFEST_BYTES, _BUCKETS = 2**24, ("s3", "s3a", "gs", "gcs", "az", "abfs")
 ReleaseId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{16}$")]
 
 
@@ -101,10 +101,11 @@ class Shelf:
 
     @contextmanager
     def _writing(self, name: str) -> Iterator[Any]:
-        """An object appears whole by itself, but a file in a folder needs a rename."""
+        """The file takes its name only once it is whole."""
         with self._opened() as (files, root):
             path = f"{root}/{name}"
-            files.makedirs(path.rpartition("/")[0], exist_ok=True)
+            if self._url.partition("://")[0] not in _BUCKETS:  # where this would make a misspelt bucket
+                files.makedirs(path.rpartition("/")[0], exist_ok=True)
             with files.open(draft := f"{path}.{os.urandom(4).hex()}.part", "wb") as stream:
                 yield stream
             files.mv(draft, path)

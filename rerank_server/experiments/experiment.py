@@ -170,6 +170,11 @@ class Experiment:
             while chore.step():
                 pass
 
+    def unsent_ms(self) -> int:
+        """Return the age of the oldest record that readers cannot find yet."""
+        self.start()
+        return max(self._clock() - 1 - self._store.sent_until_ms(), 0)
+
     def arm_of(self, user_id: str) -> Arm:
         if not self._by_bucket:
             self.start()

@@ -106,4 +106,6 @@ class Service:
             if watch
             for feature, count in [*watch.counts.items()]
         }
-        return self.telemetry.counts(self.versions, missing)
+        with self.reranker() as reranker:
+            unsent_ms = reranker.experiment.unsent_ms() if reranker.experiment else 0
+        return self.telemetry.counts(self.versions, missing, unsent_ms / 1000)

@@ -27,6 +27,7 @@ class Counts(NamedTuple):
     seconds: np.ndarray
     versions: dict[tuple[str, ...], int]
     unusually_missing: dict[tuple[str, ...], int]
+    unsent_seconds: dict[tuple[str, ...], float]
 
 
 class Telemetry:
@@ -69,13 +70,18 @@ class Telemetry:
                 has_room = (reason,) in self._fallbacks or len(self._fallbacks) < _MOST_REASONS
                 self._fallbacks[(reason if has_room else "other",)] += 1
 
-    def counts(self, versions: Mapping[str, str], unusually_missing: dict[tuple[str, ...], int]) -> Counts:
+    def counts(
+        self,
+        versions: Mapping[str, str],
+        unusually_missing: dict[tuple[str, ...], int],
+        unsent_seconds: float,
+    ) -> Counts:
         self._add_up()
         with self._lock:
             return Counts(
                 dict(self._answered), dict(self._failed), dict(self._fallbacks),
                 self._buckets.copy(), self._seconds.copy(),
-                dict.fromkeys(versions.items(), 1), unusually_missing,
+                dict.fromkeys(versions.items(), 1), unusually_missing, {(): unsent_seconds},
             )  # fmt: skip
 
     def _add_up(self) -> None:
@@ -103,6 +109,7 @@ class Exposition:
             ("failed", CounterMetricFamily, "failures", ("transport", "reason"), "Requests not answered"),
             ("fallbacks", CounterMetricFamily, "fallbacks", ("reason",), "Fallbacks that nodes reported"),
             ("versions", GaugeMetricFamily, "model_info", ("model", "version"), "Models being served"),
+            ("unsent_seconds", GaugeMetricFamily, "unsent_seconds", (), "Age of the spool's oldest record"),
             (
                 "unusually_missing", CounterMetricFamily, "unusually_missing_values", ("model", "feature"),
                 "Values of a feature that is missing far more often than in training",

@@ -63,6 +63,7 @@ def site(opensearch, tmp_path):
             store=lambda name, **settings: config(name, **settings).open_store(clock),
             report=lambda name: run_json("experiment", "report", "--config", tmp_path / name / "rerank.yaml"),
         )
+    OpenSearch(opensearch.url, timeout=60).indices.delete(index=f"{log}_*")
 
 
 def search(server, user, **options):
@@ -132,6 +133,7 @@ def test_the_learner_waits_for_a_replicas_backlog_but_not_for_the_dead(site, tmp
     with pytest.raises(StoreError):
         sent(a.experiment._store)
     site.clock.now_ms += 3_600_000
+    assert b.experiment.unsent_ms() == 3_600_000
     site.line.state = "up"
     catch_up(a)  # b has the clicks, and was silent no longer than the store was
     assert site.report("a")["bandits"]["learned"]["n_searches"] == 0

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 import pytest
+from opensearchpy import OpenSearch
 
 from rerank_server.config import load_config
 from rerank_server.core.events import Event
@@ -29,8 +30,11 @@ from tests.experiments.world import (
 @pytest.fixture(params=["sqlite", "opensearch"])
 def events(request):
     if request.param == "sqlite":
-        return {"store": "events.db"}
-    return {"store": {"url": request.getfixturevalue("opensearch").url, "index": f"log-{uuid.uuid4().hex}"}}
+        yield {"store": "events.db"}
+        return
+    url, log = request.getfixturevalue("opensearch").url, f"log-{uuid.uuid4().hex}"
+    yield {"store": {"url": url, "index": log}}
+    OpenSearch(url, timeout=60).indices.delete(index=f"{log}_*")
 
 
 @pytest.fixture

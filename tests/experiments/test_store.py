@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from rerank_server import RerankError
+from rerank_server.config import load_config
 from rerank_server.experiments import log
 from rerank_server.experiments.sqlite_store import SqliteStore
 from rerank_server.experiments.store import StoreError
 from tests.evaluation.in_process import run_json
-from tests.experiments.world import FRESH, START_MS, Clock, World, ids, page
+from tests.experiments.world import FRESH, START_MS, Clock, World, ids, page, write_config
 
 
 @pytest.fixture
@@ -99,3 +101,33 @@ def test_the_first_format_of_log_and_policy_still_opens(tmp_path):
     world.now_ms = START_MS + 60_000
     assert sum(world.search(f"u{n}", context={"device": "mobile"}).weights == FRESH for n in range(50)) > 45
     assert {each.phase for each in world.logged()} == {1, 2}  # that log had no key
+
+
+CLUSTER = {"url": "https://search:9200", "index": "films", "username": "ana", "password": "hunter2"}
+
+
+@pytest.mark.parametrize(
+    ("events", "message"),
+    [
+        ({"store": "http://localhost:9200"}, r"events\.store: a text names a SQLite file"),
+        ({"store": {"index": "Log*"}}, r"events\.store\.index: expected lower-case"),
+        ({"store": {"index": "log", "spol": "s"}}, 'Did you mean "spool"'),
+        ({"store": {"index": "log", "key": "hunter2"}}, "`key` needs at least 32"),
+        ({"store": {"index": "log", "dead_after": "1s"}}, "at least 2s"),
+        ({"store": {"index": "ubi"}, "ubi_index": "ubi_events"}, "would read the log's own indexes"),
+    ],
+)
+def test_a_bad_shared_store_is_refused_by_key(tmp_path, events, message):
+    with pytest.raises(RerankError, match=message) as failure:
+        load_config(write_config(tmp_path, events=events, opensearch=CLUSTER))
+    assert "hunter2" not in str(failure.value)
+
+
+def test_a_shared_store_takes_the_clusters_credentials_only_to_that_cluster(tmp_path):
+    def cluster(**store):
+        config = load_config(write_config(tmp_path, events={"store": store}, opensearch=CLUSTER))
+        found = config.log.store.cluster(config.opensearch)
+        return found.url, found.index, found.username, found.password.get_secret_value()
+
+    assert cluster(index="log") == ("https://search:9200", "log", "ana", "hunter2")
+    assert cluster(index="log", url="https://logs:9200") == ("https://logs:9200", "log", None, "")
