@@ -52,6 +52,8 @@ bench: $(VENV)/.dev $(VENV)/.bench .venv-lleaves/.ready .venv-peers/.ready
 	$(BIN)/python -m benchmarks.experiment_regret
 	$(BIN)/python -m benchmarks.experiment_errors
 	$(BIN)/python -m benchmarks.experiment_live
+	$(BIN)/python -m benchmarks.replicas
+	$(BIN)/python -m benchmarks.replica_costs
 ifdef DATA
 	$(BIN)/python -m benchmarks.quality --data $(DATA)
 	$(BIN)/python -m benchmarks.methods --data $(DATA)

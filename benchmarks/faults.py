@@ -355,7 +355,7 @@ def report(tally: Tally) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=17, help=f"each has {len(KINDS)} faults")
+    parser.add_argument("--rounds", type=int, default=15, help=f"each has {len(KINDS)} faults")
     parser.add_argument("--rate", type=float, default=60, help="searches a second, at most")
     parser.add_argument(
         "--disk",
