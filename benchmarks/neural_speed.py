@@ -16,6 +16,7 @@ from rerank_trainer.neural.export import load_weights
 from rerank_trainer.neural.loop import Descent
 from rerank_trainer.neural.network import Network, Shape
 from rerank_trainer.neural.params import NeuralParams
+from rerank_trainer.neural.share import Share
 from rerank_trainer.neural.tasks import tasks_of
 from rerank_trainer.neural.training import train_network
 from rerank_trainer.neural.transforms import fit_encoding
@@ -83,7 +84,8 @@ def epoch_row(size: int, n_features: int, noise: float | None) -> list[object]:
     params = NeuralParams(noise=noise).resolved(data.n_rows, data.n_queries)
     encoding = fit_encoding(data, params.input_transform)
     shape = Shape(encoding.n_inputs, tuple(params.hidden), 1, False)
-    ours = Descent(Network(shape), encoding, data, tasks_of(Fit.of(data, None, params, None), params), params)
+    tasks = tasks_of(Fit.of(data, None, params, None), params)
+    ours = Descent(Network(shape), encoding, Share.of(data), tasks, params)
     own, padded = medians([lambda: ours.run_epoch(0), padded_epoch(data, encoding, shape, params)], 5)
     return [
         size,

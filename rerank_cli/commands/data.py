@@ -1,5 +1,6 @@
 """Where the offline verbs get their rows: a feature file, or judgments and a cluster."""
 
+import itertools
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -19,6 +20,8 @@ from rerank_server.core.errors import RerankError
 if TYPE_CHECKING:
     from rerank_server.config import Config
     from rerank_trainer.datasets.dataset import RankingDataset
+    from rerank_trainer.distributed.log_shards import LogShards
+    from rerank_trainer.distributed.workers import Workers
     from rerank_trainer.judgments import Judgments
 
 
@@ -29,7 +32,7 @@ class DataOptions:
 
     Attributes:
         judgments: Judgment files. Their features are logged from the cluster that the config names.
-        data: A feature file: Parquet, LETOR or a table.
+        data: A feature file: Parquet, LETOR or a table. Or a folder of Parquet files.
         split: A table of queries, with any of the columns split (train, valid or test), group and type.
         split_by: Hold out queries, whole groups (of --split, or else by best document) or the latest queries.
         negatives: Give unjudged top hits grade 0; by default only for lists of positives.
@@ -49,7 +52,14 @@ class DataOptions:
         return load_config(self.config)
 
     def load(
-        self, *, type_column: str | None = None, now_ms: int | None = None, with_features: bool = True
+        self,
+        *,
+        type_column: str | None = None,
+        now_ms: int | None = None,
+        with_features: bool = True,
+        stream: bool | None = False,
+        workers: "Workers | None" = None,
+        shards: "LogShards | None" = None,
     ) -> "tuple[RankingDataset, dict[str, Any]]":
         """Return the rows, and an account of the judgments that they came from."""
         if bool(self.judgments) == bool(self.data):
@@ -58,11 +68,11 @@ class DataOptions:
             raise RerankError(f"{self.split}: there is no such file. Check --split.")
         account: dict[str, Any] = {}
         if self.data:
-            dataset = self.read_features(self.data)
+            dataset = self.read_features(self.data, stream, workers)
         else:
             judgments = self.reading.read(self.judgments or (), self.config)
             dataset, account = log_with_progress(
-                self.load_config(), judgments, now_ms, self.negatives, with_features
+                self.load_config(), judgments, now_ms, self.negatives, with_features, shards
             )
         dataset = self._with_query_facts(dataset, type_column)
         return dataset, {"n_queries": dataset.n_queries, "n_rows": dataset.n_rows, **account}
@@ -90,7 +100,9 @@ class DataOptions:
             facts["groups"] = groups_by_best_document(dataset)
         return replace(dataset, provenance=facts)
 
-    def read_features(self, path: Path) -> "RankingDataset":
+    def read_features(
+        self, path: Path, stream: bool | None = False, workers: "Workers | None" = None
+    ) -> "RankingDataset":
         from rerank_trainer.datasets.feature_files import read_feature_file
 
         reading = self.reading
@@ -100,6 +112,8 @@ class DataOptions:
             doc_column=reading.doc_column,
             grade_column=reading.grade_column[0] if reading.grade_column else None,
             decimal_comma=reading.decimal_comma,
+            stream=stream,
+            starmap=workers.starmap if workers else itertools.starmap,
         )
         if ignored := dataset.provenance.get("ignored_columns"):
             note(f"{path}: these columns hold text, and are not used: {', '.join(ignored)}.")
@@ -115,16 +129,24 @@ def log_with_progress(
     now_ms: int | None = None,
     negatives: bool | None = None,
     with_features: bool = True,
+    shards: "LogShards | None" = None,
 ) -> "tuple[RankingDataset, dict[str, Any]]":
     import numpy as np
 
     from rerank_trainer.cluster.feature_log import log_features
+    from rerank_trainer.datasets.stored import by_piece
 
     with progress_bar(
         "Logging features", judgments.table.drop_nulls("query")["query_id"].n_unique()
     ) as advance:
         log = log_features(
-            config, judgments, advance, now_ms=now_ms, negatives=negatives, with_features=with_features
+            config,
+            judgments,
+            advance,
+            now_ms=now_ms,
+            negatives=negatives,
+            with_features=with_features,
+            shards=shards,
         )
     dataset = log.dataset
     note(f"Used {log.n_used:,} of {log.n_read:,} judgments, for {dataset.n_queries:,} queries.")
@@ -135,7 +157,8 @@ def log_with_progress(
         note(f"{log.n_added_negatives:,} unjudged top hits got grade 0, as negatives.")
     elif negatives is None and dataset.labels.min() > 0:
         note(f"The lowest grade is {dataset.labels.min():g}. If that still means relevant, add --negatives.")
-    if empty := np.array(dataset.feature_names)[np.isnan(dataset.features).all(axis=0)].tolist():
+    is_empty = [found for _, found in by_piece(dataset.features, lambda rows: np.isnan(rows).all(axis=0))]
+    if empty := np.array(dataset.feature_names)[np.all(is_empty, axis=0)].tolist():
         note(
             f"Missing in every row, so of no use: {', '.join(empty)}. A nested field needs a `nested` query, "
             "a field must be in _source, and a context key needs a context.KEY column in the judgments."

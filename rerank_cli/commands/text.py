@@ -8,6 +8,7 @@ from cyclopts import App, Parameter, validators
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
 from rerank_cli.commands.judgments import DEFAULT_CONFIG, ConfigPath
+from rerank_cli.commands.ray_options import DEFAULT_RAY, RayOptions
 from rerank_cli.commands.results import print_metrics
 from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say
 from rerank_server.core.errors import RerankError, suggest
@@ -245,7 +246,9 @@ def distil(
 
 
 @text_app.command
-def embed(*, config: ConfigPath = DEFAULT_CONFIG, json: JsonFlag = False) -> None:
+def embed(
+    *, config: ConfigPath = DEFAULT_CONFIG, ray: RayOptions = DEFAULT_RAY, json: JsonFlag = False
+) -> None:
     """Embed the whole index for each model and feature that names a `vectors` file.
 
     A later run embeds only the documents that are new or edited.
@@ -253,7 +256,9 @@ def embed(*, config: ConfigPath = DEFAULT_CONFIG, json: JsonFlag = False) -> Non
     from rerank_server.config import load_config
     from rerank_trainer.text.embedding import embed_index
 
-    written = embed_index(load_config(config), progress_bar)
+    loaded = load_config(config)
+    with ray.workers() as workers:
+        written = embed_index(loaded, progress_bar, workers)
     if json:
         print_json({"files": {str(path): counts._asdict() for path, counts in written.items()}})
     for path, counts in () if json else written.items():

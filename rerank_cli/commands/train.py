@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
+from rerank_cli.commands.ray_options import DEFAULT_RAY, RayOptions, log_shards
 from rerank_cli.commands.results import ReportPath, check_report_path, print_metrics, save_report
 from rerank_cli.commands.settings import DEFAULT_SETTINGS, Settings
 from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say, warnings_as_notes
@@ -15,6 +16,7 @@ from rerank_server.core.errors import RerankError, suggest
 if TYPE_CHECKING:
     from rerank_server.core.model import Model
     from rerank_trainer.datasets.dataset import RankingDataset
+    from rerank_trainer.distributed.workers import Workers
     from rerank_trainer.evaluation.held_out import HeldOut
     from rerank_trainer.holdout import Parts
     from rerank_trainer.settings import LearnerParams
@@ -29,13 +31,15 @@ class TrainingOptions:
         out: The model's folder; by default the config's first model.
         valid: A feature file of other queries, to stop early on.
         categorical: Columns of a feature file that hold category numbers.
-        n_jobs: Threads. Trees come out the same with any number.
+        n_jobs: Threads, with Ray of each worker. Trees come out the same with any number.
+        stream: Leave the features of Parquet files on disk; by default where they would take over 1 GB.
     """
 
     out: Path | None = None
     valid: Path | None = None
     categorical: Annotated[list[str] | None, Parameter(negative="", consume_multiple=True)] = None
     n_jobs: Annotated[int | None, Parameter(alias="--threads")] = None
+    stream: bool | None = None
     report: ReportPath = None
 
     def folder(self, source: DataOptions) -> Path:
@@ -52,8 +56,26 @@ class TrainingOptions:
         check_report_path(self.report, out)
         return out
 
+    def load(
+        self, source: DataOptions, workers: "Workers | None", now_ms: int | None = None
+    ) -> "tuple[RankingDataset, dict[str, Any]]":
+        if source.data:
+            return source.load(stream=self.stream, workers=workers)
+        if self.stream and source.judgments:
+            raise RerankError(
+                "--stream reads a file. Write one with `rerank features`, and give it as --data."
+            )
+        with log_shards(workers) as shards:  # which lie on this machine, where other nodes cannot read them
+            dataset, account = source.load(now_ms=now_ms, shards=shards)
+            return dataset.in_memory(), account
+
     def divide(
-        self, source: DataOptions, dataset: "RankingDataset", share: float | None, seed: int
+        self,
+        source: DataOptions,
+        dataset: "RankingDataset",
+        share: float | None,
+        seed: int,
+        workers: "Workers | None" = None,
     ) -> "Parts":
         import numpy as np
 
@@ -69,7 +91,7 @@ class TrainingOptions:
         if n_repeats := dataset.n_queries - sum(part.n_queries for part in parts if part):
             note(f"Left out {n_repeats:,} held-out queries that repeat a query to be trained on.")
         if self.valid:
-            valid = source.read_features(self.valid)
+            valid = source.read_features(self.valid, False if self.stream is False else None, workers)
             if (repeats := np.isin(query_keys(valid), query_keys(parts.train))).all():
                 raise RerankError(
                     f"{self.valid} holds only queries to be trained on. Validate on other ones."
@@ -95,6 +117,7 @@ def train(
     folds: int | None = None,
     init_model: Path | None = None,
     settings: Settings = DEFAULT_SETTINGS,
+    ray: RayOptions = DEFAULT_RAY,
     json: JsonFlag = False,
 ) -> None:
     """Train a ranker, and measure it on held-out queries. After Ctrl-C, the same command resumes.
@@ -110,18 +133,22 @@ def train(
     from rerank_trainer.evaluation.offline import gain_of
 
     out, params = options.folder(source), settings.params()
-    run = {"n_jobs": options.n_jobs, "init_model": load_model(init_model) if init_model else None}
-    dataset, account = source.load()
-    parts = options.divide(
-        source, dataset, test_share if folds is None else test_share or 0, params.random_state
-    )
-    folded = None if folds is None else _cross_validate(parts, params, folds, run)
-    measured = {"cross_validation": folded.to_json()} if folded else None
-    model = train_and_save(parts, params, out, measured, traces_front=bool(options.report), **run)
-    if options.report:
-        held_out = rank_test(parts, model) or folded
-        kind = "cross-validated" if held_out is folded else "held-out"
-        save_report(options.report, source, {str(out): model}, held_out and held_out.compare(), kind)
+    run: dict[str, Any] = {
+        "n_jobs": options.n_jobs,
+        "init_model": load_model(init_model) if init_model else None,
+    }
+    with ray.workers(options.n_jobs) as workers:
+        run["workers"] = workers
+        dataset, account = options.load(source, workers)
+        share = test_share if folds is None else test_share or 0
+        parts = options.divide(source, dataset, share, params.random_state, workers)
+        folded = None if folds is None else _cross_validate(parts, params, folds, run)
+        measured = {"cross_validation": folded.to_json()} if folded else None
+        model = train_and_save(parts, params, out, measured, traces_front=bool(options.report), **run)
+        if options.report:
+            held_out = rank_test(parts, model) or folded
+            kind = "cross-validated" if held_out is folded else "held-out"
+            save_report(options.report, source, {str(out): model}, held_out and held_out.compare(), kind)
 
     facts = model.facts
     if json:
@@ -147,12 +174,17 @@ def train(
 def _cross_validate(parts: "Parts", params: "LearnerParams", n_folds: int, run: dict[str, Any]) -> "HeldOut":
     from rerank_trainer.evaluation.held_out import cross_validate
     from rerank_trainer.fitting import RunOptions
-    from rerank_trainer.learners import train_model
+    from rerank_trainer.holdout import folds
+    from rerank_trainer.learners import train_each
 
+    masks = folds(parts.train, n_folds, params.random_state)
+    models = train_each(
+        ((parts.train.take(mask), parts.valid) for mask, _ in masks), params, RunOptions(**run)
+    )
     with progress_bar("Cross-validating", n_folds) as advance:
 
-        def fit(part: "RankingDataset") -> "Model":
-            model = train_model(part, parts.valid, params, RunOptions(**run))
+        def fit(_: "RankingDataset") -> "Model":
+            model = next(models)  # of the same folds, which workers train ahead
             advance(1)
             return model
 
@@ -180,11 +212,14 @@ def train_and_save(
 ) -> "Model":
     """`metrics` join those that the model records."""
     from rerank_server.core.model_store import save_model
+    from rerank_trainer.distributed.errors import WorkerError
     from rerank_trainer.evaluation.held_out import rank_test
     from rerank_trainer.fitting import RunOptions
     from rerank_trainer.learners import train_model
 
     checkpoint = beside(out, ".checkpoint")
+    if options.get("workers") and params.method == "rankboost":
+        note("One RankBoost model is not shared among workers, so it trains in this process.")
     try:
         with (
             progress_bar(f"Training ({params.unit})", getattr(params, "n_estimators", None)) as advance,
@@ -199,6 +234,10 @@ def train_and_save(
     except KeyboardInterrupt:
         if checkpoint.exists():
             note(f"Interrupted. The same command resumes from {checkpoint}.")
+        raise
+    except WorkerError as error:
+        if checkpoint.exists():
+            raise WorkerError(f"{error} The same command resumes from {checkpoint}.") from error
         raise
     model.facts["metrics"] |= metrics or {}
     if held_out := rank_test(parts, model):

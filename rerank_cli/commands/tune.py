@@ -5,6 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter, validators
 
 from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
+from rerank_cli.commands.ray_options import DEFAULT_RAY, RayOptions
 from rerank_cli.commands.results import print_summaries, save_report
 from rerank_cli.commands.settings import DEFAULT_SETTINGS, Settings
 from rerank_cli.commands.train import (
@@ -25,6 +26,7 @@ def tune(
     test_share: float | None = None,
     folds: int | None = None,
     settings: Settings = DEFAULT_SETTINGS,
+    ray: RayOptions = DEFAULT_RAY,
     json: JsonFlag = False,
 ) -> None:
     """Search for a method's settings, and train with the best. The same command resumes.
@@ -43,32 +45,40 @@ def tune(
 
     out, fixed = options.folder(source), settings.params()
     journal = Journal.read(path := beside(out, ".trials.json"))
-    dataset, account = source.load(now_ms=journal.logged_at_ms)
-    if test_share is None and given_parts(dataset) is None:
-        test_share = DEFAULT_TEST_SHARE
-    parts = options.divide(source, dataset, test_share, fixed.random_state)
-    validation = validation_folds(parts.train, parts.valid, folds, fixed.random_state)
-    try:
-        with progress_bar("Trying settings", max(trials, len(journal.trials))) as advance:
-            advance(len(journal.trials))
-            for journal in search(parts.train, validation, fixed, trials, path, options.n_jobs):  # noqa: B007
-                advance(1)
-    except KeyboardInterrupt:
-        note(f"Interrupted. The same command resumes after trial {len(journal.trials)}.")
-        raise
-    best, default, metric = journal.best, journal.trials[0], str(fixed.stopping_metric)
-    found = {"n_trials": len(journal.trials), "metric": metric, "default": default.value, "best": best.value}
-    model = train_and_save(
-        parts,
-        with_settings(fixed, best.settings),
-        out,
-        {"tuning": found},
-        traces_front=bool(options.report),
-        n_jobs=options.n_jobs,
-    )
-    comparison = held_out.compare() if (held_out := rank_test(parts, model)) else None
-    if options.report:
-        save_report(options.report, source, {str(out): model}, comparison, "held-out", journal)
+    with ray.workers(options.n_jobs) as workers:
+        dataset, account = options.load(source, workers, journal.logged_at_ms)
+        if test_share is None and given_parts(dataset) is None:
+            test_share = DEFAULT_TEST_SHARE
+        parts = options.divide(source, dataset, test_share, fixed.random_state, workers)
+        validation = validation_folds(parts.train, parts.valid, folds, fixed.random_state)
+        try:
+            with progress_bar("Trying settings", max(trials, len(journal.trials))) as advance:
+                advance(len(journal.trials))
+                journals = search(parts.train, validation, fixed, trials, path, options.n_jobs, workers)
+                for journal in journals:  # noqa: B007
+                    advance(1)
+        except KeyboardInterrupt:
+            note(f"Interrupted. The same command resumes after trial {len(journal.trials)}.")
+            raise
+        best, default, metric = journal.best, journal.trials[0], str(fixed.stopping_metric)
+        found = {
+            "n_trials": len(journal.trials),
+            "metric": metric,
+            "default": default.value,
+            "best": best.value,
+        }
+        model = train_and_save(
+            parts,
+            with_settings(fixed, best.settings),
+            out,
+            {"tuning": found},
+            traces_front=bool(options.report),
+            n_jobs=options.n_jobs,
+            workers=workers,
+        )
+        comparison = held_out.compare() if (held_out := rank_test(parts, model)) else None
+        if options.report:
+            save_report(options.report, source, {str(out): model}, comparison, "held-out", journal)
 
     if json:
         saved = {**describe_saved(model, out), "settings": best.settings}

@@ -13,7 +13,7 @@ def mean_effects(model: Model, dataset: RankingDataset) -> list[float]:
     n_queries = min(dataset.n_queries, 1 + int(_SAMPLE_ROWS / dataset.sizes.mean()))
     effects = np.zeros(len(model.feature_names))
     for query in np.linspace(0, dataset.n_queries - 1, n_queries).astype(int):
-        rows = dataset.features[dataset.offsets[query] : dataset.offsets[query + 1]][:_SAMPLE_ROWS]
+        rows = np.asarray(dataset.features[slice(*dataset.offsets[query : query + 2])][:_SAMPLE_ROWS])
         contributions = model.explain(rows).contributions
         effects += np.abs(contributions - contributions.mean(axis=0)).mean(axis=0)
     return (effects / n_queries).round(6).tolist()

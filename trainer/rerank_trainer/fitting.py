@@ -4,6 +4,7 @@ import hashlib
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.groups import group_keys, groups_by_best_document
 from rerank_trainer.datasets.matching import columns_for, features_of
 from rerank_trainer.datasets.splits import hold_out, keys_seen_in_training, pack_keys, query_keys
+from rerank_trainer.datasets.stored import Stored, by_piece, sampled_rows
 from rerank_trainer.evaluation.judge import Judge
 from rerank_trainer.evaluation.metrics import Metric
 from rerank_trainer.settings import LearnerParams
@@ -25,6 +27,7 @@ from rerank_trainer.tradeoffs.labels import gains_named, labels_named
 from rerank_trainer.tradeoffs.settings import RELEVANCE
 
 if TYPE_CHECKING:
+    from rerank_trainer.distributed.workers import Workers
     from rerank_trainer.neural.losses import LossName, LossOptions, RankingLoss
 
 CHECKPOINT_SECONDS = 30
@@ -42,12 +45,14 @@ class RunOptions:
         init_model: Training goes on from it.
         checkpoint: A folder. The same call resumes from it, and a finished run empties it.
         progress: Called with the number of new trees or epochs.
+        workers: Ray's, to share the queries among. Each has its own number of threads.
     """
 
     n_jobs: int | None = None
     init_model: Model | None = None
     checkpoint: Path | None = None
     progress: Callable[[int], None] = lambda n_rounds: None
+    workers: "Workers | None" = None
 
 
 @dataclass(frozen=True)
@@ -87,8 +92,8 @@ class Fit:
                 feature_names=features.names,
                 categorical=train.categorical,
             )
-        for name in train.categorical:
-            _check_codes(name, train.features[:, features.names.index(name)])
+        if columns := {name: features.names.index(name) for name in train.categorical}:
+            list(by_piece(train.features, lambda matrix: _check_codes(matrix, columns)))
         parts = [train] if valid is None else [train, valid]
         labels = np.concatenate([labels_named(part, RELEVANCE) for part in parts])
         gain = choose_gain(labels[~np.isnan(labels)], params.gain)
@@ -97,6 +102,12 @@ class Fit:
     @property
     def parts(self) -> list[RankingDataset]:
         return [self.train] if self.valid is None else [self.train, self.valid]
+
+    @cached_property
+    def to_sample(self) -> np.ndarray:
+        """The training features, or of stored ones just the `sampled_rows`, which are then read only once."""
+        features = self.train.features
+        return np.asarray(features[sampled_rows(len(features))] if isinstance(features, Stored) else features)
 
     def with_validation(self, seed: int) -> "Fit":
         """Hold out some queries, if none are and there are enough.
@@ -147,7 +158,7 @@ class Fit:
         train, start = self.train, self.options.init_model
         keys = [query_keys(part) for part in self.parts]
         keys += [query_keys(replace(part, queries=None)) for part in self.parts if part.queries is not None]
-        is_missing = np.isnan(train.features[:: train.n_rows // 100_000 + 1])
+        is_missing = np.isnan(self.to_sample[sampled_rows(len(self.to_sample))])
         return {
             "method": params.method,
             "params": params.model_dump(mode="json", exclude_none=True),
@@ -189,10 +200,12 @@ def _labels(name: str) -> str:
     return "labels" if name == RELEVANCE else f'labels for "{name}"'
 
 
-def _check_codes(name: str, codes: np.ndarray) -> None:
+def _check_codes(features: np.ndarray, columns: dict[str, int]) -> None:
     """Negative codes count as missing, as they do in pandas."""
-    if len(bad := codes[(codes >= N_CODES) | ((codes > 0) & (codes != np.floor(codes)))]):
-        raise RerankError(
-            f'The category "{name}" is {bad[0]:g} in some row; expected a whole number below {N_CODES:,}. '
-            "Number its categories from 0, or pass a data frame."
-        )
+    for name, at in columns.items():
+        codes = features[:, at]
+        if len(bad := codes[(codes >= N_CODES) | ((codes > 0) & (codes != np.floor(codes)))]):
+            raise RerankError(
+                f'The category "{name}" is {bad[0]:g} in some row; expected a whole number below '
+                f"{N_CODES:,}. Number its categories from 0, or pass a data frame."
+            )

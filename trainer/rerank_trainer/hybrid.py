@@ -11,6 +11,7 @@ from rerank_server.core.model import Model
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.effects import mean_effects
 from rerank_trainer.evaluation.judge import Judge
+from rerank_trainer.evaluation.offline import score_rows
 from rerank_trainer.fitting import Fit, RunOptions
 from rerank_trainer.lambdamart.params import Params
 from rerank_trainer.learners import train_model
@@ -86,7 +87,7 @@ def train_hybrid(
 
 def _scaled(model: Model, dataset: RankingDataset) -> tuple[float, np.ndarray]:
     """Return the factor that gives scores a spread of 1 within lists, and the scores times it."""
-    scores = model.score_lists(dataset.features, dataset.offsets)[:, 0].astype(np.float64)
+    scores = score_rows(dataset, model).astype(np.float64)
     means = np.add.reduceat(scores, dataset.offsets[:-1]) / dataset.sizes
     factor = 1 / (float(np.std(scores - np.repeat(means, dataset.sizes))) or 1)
     return factor, factor * scores

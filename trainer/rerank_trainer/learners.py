@@ -1,5 +1,7 @@
 """The training methods by name. Each one's code is imported when it is used."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -40,6 +42,16 @@ def train_model(
     if needs_torch:
         require("neural")
     return _imported(function)(train, valid, params, options)
+
+
+def train_each(
+    folds: Iterable[tuple[RankingDataset, RankingDataset | None]], params: LearnerParams, options: RunOptions
+) -> Iterator[Model]:
+    """Train on each pair of training and validation queries. With workers, each trains models of its own."""
+    if (workers := options.workers) is None:
+        return (train_model(train, valid, params, options) for train, valid in folds)
+    alone = replace(options, workers=None, n_jobs=workers.n_threads)
+    return workers.starmap(train_model, ((train, valid, params, alone) for train, valid in folds))
 
 
 def _imported(path: str) -> Any:

@@ -14,7 +14,7 @@ from rerank_server.core.trees.forest import CATEGORICAL, LEAF, MISSING_RIGHT, NO
 from rerank_server.core.trees.model import TreeModel
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.fitting import Fit, RunOptions, nothing_to_learn
-from rerank_trainer.lambdamart.binning import bin_features
+from rerank_trainer.lambdamart.binning import bin_features, choose_cuts
 from rerank_trainer.settings import LearnerParams
 from rerank_trainer.tradeoffs.settings import RELEVANCE
 
@@ -81,12 +81,13 @@ def train_rankboost(
 def _binned(fit: Fit, is_categorical: np.ndarray, max_bins: int) -> tuple[np.ndarray, np.ndarray]:
     """Return uint8[feature, row] for all parts, and what each bin means."""
     matrices, no_signs = [part.features for part in fit.parts], np.zeros(len(is_categorical))
-    bins, blocks, meanings = bin_features(matrices, is_categorical, no_signs, max_bins=max_bins, n_threads=1)
+    cuts = choose_cuts(fit.to_sample, is_categorical, max_bins=max_bins, n_threads=1)
+    bins, blocks = bin_features(matrices, cuts, no_signs, n_threads=1)
     columns = np.zeros((len(is_categorical), n_rows := sum(map(len, matrices))), np.uint8)
     for block in blocks:
         width = block["width"]
         columns[block["feature"][:width]] = bins[block["start"] :][: n_rows * width].reshape(n_rows, width).T
-    return columns, meanings
+    return columns, cuts.meanings
 
 
 def _best_stump(sums: np.ndarray, is_categorical: np.ndarray) -> tuple[int, np.ndarray, float]:

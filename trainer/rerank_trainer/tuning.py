@@ -1,7 +1,9 @@
 """Searches for a learner's settings with Optuna, on validation queries only."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import optuna
@@ -11,10 +13,14 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.files import replacing
 from rerank_trainer.datasets.dataset import RankingDataset, fingerprint
 from rerank_trainer.datasets.splits import query_keys
+from rerank_trainer.datasets.stored import Starmap
 from rerank_trainer.fitting import RunOptions
 from rerank_trainer.holdout import folds, hold_out_queries
 from rerank_trainer.learners import train_model
 from rerank_trainer.settings import LearnerParams
+
+if TYPE_CHECKING:
+    from rerank_trainer.distributed.workers import Workers
 
 # With fewer validation queries than this, a search would mostly fit their noise.
 FEWEST_TO_VALIDATE, VALIDATION_SHARE, N_FOLDS = 500, 0.2, 5
@@ -78,11 +84,13 @@ def search(
     n_trials: int,
     path: Path,
     n_jobs: int | None = None,
+    workers: "Workers | None" = None,
 ) -> Iterator[Journal]:
     """Try the settings that `fixed` leaves open, and yield after each trial, until `path` holds `n_trials`.
 
     The first trial has the defaults for all of `train`. Each later one follows from the seed and the trials
-    before it, so a resumed search ends as an unbroken one.
+    before it, so a resumed search ends as an unbroken one. Workers take a fold each. Where there are more
+    of them than folds, trials go in waves, and follow from the waves before.
     """
     defaults = fixed.resolved(train.n_rows, train.n_queries).model_dump()
     space = {
@@ -104,36 +112,48 @@ def search(
             "Delete it to start afresh, or choose another --out."
         )
     journal.fingerprint, journal.logged_at_ms = identity, train.provenance.get("logged_at_ms")
-    while len(journal.trials) < n_trials:
-        if journal.trials:
-            settings = _propose(space, journal.trials, fixed.random_state)
-        else:
-            settings = {name: defaults[name] for name in space}
-        trial = next((trial for trial in journal.trials if trial.settings == settings), None)
-        try:
-            trial = trial or Trial(
-                settings=settings, value=_validate(parts, with_settings(fixed, settings), n_jobs)
-            )
-        except RerankError:
-            if not journal.trials:  # the defaults fail too, so the fault is in the data
-                raise
-            trial = Trial(settings=settings, value=None)
-        journal.trials.append(trial)
-        with replacing(path) as draft:
-            draft.write_text(journal.model_dump_json(indent=1), encoding="utf-8")
-        yield journal
+    starmap: Starmap = itertools.starmap
+    width, data = 1, list[Any](parts)
+    if workers:
+        width, data = -(-workers.n_workers // len(parts)), list(map(workers.share, parts))
+        starmap, n_jobs = workers.starmap, workers.n_threads
+    while (n_done := len(journal.trials)) < n_trials:
+        known = journal.trials[: n_done - n_done % width]
+        wave = [
+            _propose(space, known, number, fixed.random_state)
+            if number
+            else {name: defaults[name] for name in space}
+            for number in range(n_done, min(len(known) + width, n_trials))
+        ]
+        tried = [trial.settings for trial in journal.trials]
+        new = [settings for at, settings in enumerate(wave) if settings not in tried + wave[:at]]
+        curves = starmap(_validate, ((fold, fixed, settings, n_jobs) for settings in new for fold in data))
+        for settings in wave:
+            if (trial := next((each for each in journal.trials if each.settings == settings), None)) is None:
+                found = list(itertools.islice(curves, len(parts)))
+                errors = [each for each in found if isinstance(each, RerankError)]
+                if errors and not journal.trials:  # the defaults fail too, so the fault is in the data
+                    raise errors[0]
+                value = None if errors else _best_of_mean(found, with_settings(fixed, settings))
+                trial = Trial(settings=settings, value=value)
+            journal.trials.append(trial)
+            with replacing(path) as draft:
+                draft.write_text(journal.model_dump_json(indent=1), encoding="utf-8")
+            yield journal
 
 
 def with_settings(fixed: LearnerParams, settings: dict[str, int | float]) -> LearnerParams:
     return fixed.checked(**dict(fixed) | settings)
 
 
-def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) -> dict[str, int | float]:
+def _propose(
+    space: dict[str, list[float]], trials: Sequence[Trial], number: int, seed: int
+) -> dict[str, int | float]:
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     positions: dict[str, optuna.distributions.BaseDistribution] = {
         name: optuna.distributions.IntDistribution(0, len(steps) - 1) for name, steps in space.items()
     }
-    sampler = optuna.samplers.TPESampler(seed=(seed * 100_003 + len(trials)) % 2**32)
+    sampler = optuna.samplers.TPESampler(seed=(seed * 100_003 + number) % 2**32)
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for trial in trials:
         chosen = {name: space[name].index(value) for name, value in trial.settings.items()}
@@ -144,10 +164,18 @@ def _propose(space: dict[str, list[float]], trials: Sequence[Trial], seed: int) 
     return {name: steps[proposed[name]] for name, steps in space.items()}
 
 
-def _validate(parts: Sequence[Fold], params: LearnerParams, n_jobs: int | None) -> float:
+def _validate(
+    fold: Fold, fixed: LearnerParams, settings: dict[str, int | float], n_jobs: int | None
+) -> list[float] | RerankError:
+    """Return the validation metric after each round, or why these settings give no model."""
+    try:
+        return train_model(*fold, with_settings(fixed, settings), RunOptions(n_jobs=n_jobs)).facts["history"]
+    except RerankError as error:
+        return error
+
+
+def _best_of_mean(curves: Sequence[list[float]], params: LearnerParams) -> float:
     """Stop once, on the folds' mean curve. Stopping each fold on its own would reward noisy settings."""
-    options = RunOptions(n_jobs=n_jobs)
-    curves = [train_model(train, valid, params, options).facts["history"] for train, valid in parts]
     length = max(map(len, curves))
     mean = np.mean([np.pad(curve, (0, length - len(curve)), "edge") for curve in curves], axis=0).tolist()
     return mean[params.best_round(mean) - 1]

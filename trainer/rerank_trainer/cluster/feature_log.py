@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -25,8 +25,12 @@ from rerank_trainer.cluster.resuming import KeptBatches
 from rerank_trainer.cluster.searches import JudgedQuery, first_stage_search, judged_queries
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.parquet import further_labels_of
+from rerank_trainer.datasets.stored import Rows
 from rerank_trainer.judgments import Dropped, Judgments
 from rerank_trainer.text.leakage import UnseenFeatures
+
+if TYPE_CHECKING:
+    from rerank_trainer.distributed.log_shards import LogShards
 
 NO_TEXT = "the query has no text to search for"
 NOT_IN_INDEX = "the document is not in the index"
@@ -51,10 +55,10 @@ class FeatureLog:
         return self.dataset.n_rows - self.n_used
 
 
-class _Rows(NamedTuple):
+class LoggedRows(NamedTuple):
     query_ids: np.ndarray
     doc_ids: np.ndarray
-    features: np.ndarray
+    features: Rows
     scores: np.ndarray
 
 
@@ -66,6 +70,7 @@ def log_features(
     now_ms: int | None = None,
     negatives: bool | None = None,
     with_features: bool = True,
+    shards: "LogShards | None" = None,
 ) -> FeatureLog:
     """Log each judged document's features.
 
@@ -73,6 +78,7 @@ def log_features(
         now_ms: The clock of the judgments that name no time of their own; by default the real one.
         negatives: Whether to log each query's window, with grade 0 for its unjudged hits.
         with_features: Without them, the first stage's score is the only column.
+        shards: Does the searching on Ray. The dataset's features then stay in its files.
     """
     if with_features:
         config.require("features")
@@ -107,9 +113,8 @@ def log_features(
     )
     now_ms = now_ms or kept.started_ms
     queries = judged_queries(table, now_ms)
-    found, n_resumed = _log_all(
-        queries, lambda batch: _log_batch(cluster, config, unseen, batch, adds_negatives), kept, progress
-    )
+    log = shards.log if shards else log_queries
+    found, n_resumed = log(config, unseen, queries, adds_negatives, kept, progress)
 
     keys = pl.DataFrame({"query_id": found.query_ids, "doc_id": found.doc_ids}).cast(pl.String)
     absent = table.join(keys, on=keys.columns, how="anti", maintain_order="left")
@@ -157,21 +162,25 @@ def _facts_by_query(table: pl.DataFrame, absent: pl.DataFrame, queries: list[Jud
     return {key: by_query for key, by_query in facts.items() if by_query}
 
 
-def _log_all(
+def log_queries(
+    config: Config,
+    unseen: UnseenFeatures,
     queries: list[JudgedQuery],
-    log_batch: Callable[[Sequence[JudgedQuery]], _Rows],
-    kept: KeptBatches,
-    progress: Callable[[int], None],
-) -> tuple[_Rows, int]:
+    adds_negatives: bool,
+    kept: KeptBatches | None = None,
+    progress: Callable[[int], None] = lambda n_queries: None,
+) -> tuple[LoggedRows, int]:
     """Return the rows, and how many queries an earlier run had logged."""
-    resumed = []
+    cluster, resumed = Cluster(config), []
     batches = [queries[first : first + _BATCH_QUERIES] for first in range(0, len(queries), _BATCH_QUERIES)]
 
-    def fetch(number: int) -> _Rows:
-        if arrays := kept.get(number):
+    def fetch(number: int) -> LoggedRows:
+        if kept and (arrays := kept.get(number)):
             resumed.append(len(batches[number]))
-            return _Rows(*arrays)
-        kept.put(number, rows := log_batch(batches[number]))
+            return LoggedRows(*arrays)
+        rows = _log_batch(cluster, config, unseen, batches[number], adds_negatives)
+        if kept:
+            kept.put(number, list(map(np.asarray, rows)))
         return rows
 
     logged, pool = [], ThreadPoolExecutor(_BATCHES_IN_FLIGHT)
@@ -181,7 +190,8 @@ def _log_all(
             progress(len(batch))
     finally:
         pool.shutdown(cancel_futures=True)
-    kept.forget()
+    if kept:
+        kept.forget()
     return _join(logged), sum(resumed)
 
 
@@ -204,7 +214,7 @@ def _log_batch(
     unseen: UnseenFeatures,
     batch: Sequence[JudgedQuery],
     adds_negatives: bool,
-) -> _Rows:
+) -> LoggedRows:
     """Fetch each query's window if that is needed, then its judged documents."""
     features = unseen.features
     plan: list[tuple[JudgedQuery, list[str] | None]] = []
@@ -231,12 +241,14 @@ def _log_batch(
             scores = (
                 np.zeros(0, np.float32) if request.first_stage_scores is None else request.first_stage_scores
             )
-            logged.append(_Rows(np.full(len(matrix), query.id), np.array(request.ids, str), matrix, scores))
+            logged.append(
+                LoggedRows(np.full(len(matrix), query.id), np.array(request.ids, str), matrix, scores)
+            )
     return _join(logged)
 
 
-def _join(parts: Sequence[_Rows]) -> _Rows:
-    return _Rows(*map(np.concatenate, zip(*parts, strict=True)))
+def _join(parts: Sequence[LoggedRows]) -> LoggedRows:
+    return LoggedRows(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _no_match_error(cluster: Cluster, table: pl.DataFrame) -> RerankError:

@@ -35,20 +35,20 @@ class KeptBatches:
                     shutil.rmtree(folder)
                 elif owner == key:
                     self.started_ms = int(started)
-        self._folder = root / f"{key}-{self.started_ms}"
+        self.folder = root / f"{key}-{self.started_ms}"
 
     def get(self, batch: int) -> list[np.ndarray] | None:
         with (
             suppress(OSError, EOFError, ValueError, BadZipFile),
-            np.load(self._folder / f"{batch}.npz") as kept,
+            np.load(self.folder / f"{batch}.npz") as kept,
         ):
             return list(kept.values())
         return None  # absent, or cut short by the interruption
 
     def put(self, batch: int, arrays: Sequence[np.ndarray]) -> None:
         with suppress(OSError):
-            self._folder.mkdir(exist_ok=True)
-            np.savez(self._folder / f"{batch}.npz", *arrays)
+            self.folder.mkdir(exist_ok=True)
+            np.savez(self.folder / f"{batch}.npz", *arrays)
 
     def forget(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)

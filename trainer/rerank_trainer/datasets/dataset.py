@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from rerank_trainer.datasets.stored import Rows, Stored
+
 # Starts the name of a file's column of further labels.
 LABEL_PREFIX = "label."
 
@@ -16,7 +18,8 @@ class RankingDataset:
     """Labelled feature rows, with each query's rows next to each other.
 
     Attributes:
-        features: float32[n_rows, n_features], C order. Missing is NaN.
+        features: float32[n_rows, n_features], C order. Missing is NaN. Those of a streamed file are
+            `Stored`, and so are its document ids.
         labels: float64[n_rows], finite, on the judgments' own scale.
         offsets: int64[n_queries + 1]; query `q` owns rows `offsets[q]:offsets[q + 1]`, at least one.
         query_ids: [n_queries], distinct.
@@ -30,13 +33,13 @@ class RankingDataset:
             version). It travels through feature files into the model; empty for other tools' files.
     """
 
-    features: np.ndarray
+    features: Rows
     labels: np.ndarray
     offsets: np.ndarray
     feature_names: tuple[str, ...]
     query_ids: np.ndarray
     queries: np.ndarray | None = None
-    doc_ids: np.ndarray | None = None
+    doc_ids: Rows | None = None
     first_stage_scores: np.ndarray | None = None
     weights: np.ndarray | None = None
     further_labels: dict[str, np.ndarray] = field(default_factory=dict)
@@ -46,7 +49,7 @@ class RankingDataset:
     @classmethod
     def from_rows(
         cls,
-        features: np.ndarray,
+        features: Rows,
         labels: np.ndarray,
         qid: np.ndarray,
         feature_names: Sequence[str],
@@ -62,7 +65,7 @@ class RankingDataset:
         _, first_run, query_of_run = np.unique(qid[starts], return_index=True, return_inverse=True)
         first_rows = starts[np.sort(first_run)]
         dataset = cls(
-            features=np.ascontiguousarray(features, dtype=np.float32),
+            features=features if isinstance(features, Stored) else np.ascontiguousarray(features, np.float32),
             labels=np.ascontiguousarray(labels, dtype=np.float64),
             offsets=np.r_[starts, len(qid)].astype(np.int64),
             feature_names=tuple(feature_names),
@@ -100,17 +103,43 @@ class RankingDataset:
             queries=None if self.queries is None else self.queries[chosen],
         )
 
-    def _with_rows(self, rows: np.ndarray, sizes: np.ndarray) -> "RankingDataset":
+    def between(self, first: int, stop: int) -> "RankingDataset":
+        """Return a run of queries, without copying."""
+        return replace(
+            self._with_rows(slice(self.offsets[first], self.offsets[stop]), self.sizes[first:stop]),
+            query_ids=self.query_ids[first:stop],
+            queries=None if self.queries is None else self.queries[first:stop],
+        )
+
+    def in_memory(self) -> "RankingDataset":
+        doc_ids = None if self.doc_ids is None else np.asarray(self.doc_ids)
+        return replace(self, features=np.asarray(self.features), doc_ids=doc_ids)
+
+    def _with_rows(self, rows: np.ndarray | slice, sizes: np.ndarray) -> "RankingDataset":
         per_row = ("features", "labels", "doc_ids", "first_stage_scores", "weights")
         taken = {name: values[rows] for name in per_row if (values := getattr(self, name)) is not None}
+        if isinstance(self.doc_ids, Stored) and isinstance(taken["features"], Stored):  # of the same file
+            taken["doc_ids"] = replace(self.doc_ids, rows=taken["features"].rows)
         taken["further_labels"] = {name: values[rows] for name, values in self.further_labels.items()}
         return replace(self, offsets=np.r_[0, np.cumsum(sizes)].astype(np.int64), **taken)
+
+
+def even_cuts(offsets: np.ndarray, n_runs: int) -> np.ndarray:
+    """Return where to cut queries into runs of about equally many rows. A run may be empty.
+
+    >>> even_cuts(np.array([0, 6, 8, 10, 12]), 2).tolist()
+    [0, 1, 4]
+    """
+    return np.searchsorted(offsets, np.linspace(offsets[0], offsets[-1], n_runs + 1))
 
 
 def fingerprint(parts: Sequence[RankingDataset], *settings: object) -> str:
     """Return a hash of all that a learner reads."""
     digest = hashlib.sha256(repr((settings, parts[0].feature_names, parts[0].categorical)).encode())
     for part in parts:
-        for array in (part.features, part.labels, part.offsets, part.weights, *part.further_labels.values()):
+        if isinstance(features := part.features, Stored):
+            digest.update(repr((features.identity, features.columns)).encode())
+            features = features.rows
+        for array in (features, part.labels, part.offsets, part.weights, *part.further_labels.values()):
             digest.update(b"" if array is None else np.ascontiguousarray(array).data)
     return digest.hexdigest()[:32]

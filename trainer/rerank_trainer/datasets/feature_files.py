@@ -1,12 +1,14 @@
 """Read a feature file in any format, and write one as Parquet or LETOR."""
 
 import gzip
+import itertools
 from pathlib import Path
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.files import check_writable, replacing
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.input_files import kind_of
+from rerank_trainer.datasets.stored import Starmap
 
 LETOR_SUFFIXES = (".txt", ".letor", ".svm", ".svmlight", ".libsvm", ".dat")
 
@@ -20,18 +22,34 @@ def read_feature_file(
     doc_column: str | None = None,
     grade_column: str | None = None,
     decimal_comma: bool | None = None,
+    stream: bool | None = False,
+    starmap: Starmap = itertools.starmap,
 ) -> RankingDataset:
     """Read LETOR or libsvm text, our Parquet, or a table of query id, label and numeric columns.
 
     The options apply to tables only. Other tools' LETOR features are named by number ("f1", "f2"), an
-    omitted one is 0, and the provenance's "sparse" says whether the file omits any.
+    omitted one is 0, and the provenance's "sparse" says whether the file omits any. A folder of Parquet
+    files counts as one table.
+
+    Args:
+        stream: Leave the features in the file. None does so where it is Parquet, and large.
+        starmap: Reads the pieces of a file that is streamed.
     """
-    if kind_of(path) == "letor":
+    kind = "parquet" if path.is_dir() else kind_of(path)
+    can_stream = kind == "parquet" and path.suffix.lower() != ".gz"
+    if stream and not can_stream:
+        raise RerankError(
+            f"{path} cannot be streamed, since it is not plain Parquet. "
+            "Convert it with `rerank features --data FILE --out FILE.parquet`."
+        )
+    if kind == "letor":
         from rerank_trainer.datasets.letor import read_letor
 
         dataset = read_letor(path)
     else:
-        from rerank_trainer.datasets.feature_table import read_feature_table
+        from rerank_trainer.datasets.feature_table import rows_of_table
+        from rerank_trainer.datasets.streaming import is_large, stream_parquet
+        from rerank_trainer.datasets.table_files import read_table
         from rerank_trainer.datasets.tables import TableOptions
 
         options = TableOptions(
@@ -40,7 +58,12 @@ def read_feature_file(
             grade_columns=(grade_column,) if grade_column else (),
             decimal_comma=decimal_comma,
         )
-        dataset = read_feature_table(path, options)
+        if stream or (stream is None and can_stream and is_large(path)):
+            dataset = stream_parquet(path, options, starmap)
+        elif path.is_dir():
+            dataset = stream_parquet(path, options).in_memory()
+        else:
+            dataset = rows_of_table(read_table(path, options), options).to_dataset()
     if not dataset.feature_names:
         raise RerankError(f"{path} has judgments but no features. Log them with `rerank features`.")
     return dataset

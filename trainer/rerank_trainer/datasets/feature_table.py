@@ -1,27 +1,23 @@
 """A table of features, as a notebook or a warehouse query writes it."""
 
-from pathlib import Path
-
-import numpy as np
 import polars as pl
 
 from rerank_server.core.errors import RerankError
 from rerank_trainer.datasets.columns import fold, no_column
-from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.file_header import KEY
-from rerank_trainer.datasets.parquet import further_labels_of, our_dataset
-from rerank_trainer.datasets.table_files import read_table
+from rerank_trainer.datasets.parquet import further_labels_of, our_rows
+from rerank_trainer.datasets.table_rows import TableRows
 from rerank_trainer.datasets.tables import TRUTH, Table, TableOptions
 
 # Row numbers would give the label away in a file that is sorted by it.
 _NOT_FEATURES = {"", "unnamed0", "index", "indexlevel0", "id", "uid", "split", "fold"}
 
 
-def read_feature_table(path: Path, options: TableOptions) -> RankingDataset:
+def rows_of_table(table: Table, options: TableOptions) -> TableRows:
     """Every numeric column that is not an id or the label is a feature. An empty cell is missing."""
-    table = read_table(path, options)
+    path = table.path
     if KEY in table.metadata:
-        return our_dataset(table.frame, table.metadata[KEY], path)
+        return our_rows(table.frame, table.metadata[KEY], path)
     columns = table.frame.columns
     query, doc = table.find("query"), table.find("doc", options.doc_column)
     if (qid := table.find("query_id", options.query_column) or query) is None:
@@ -42,27 +38,28 @@ def read_feature_table(path: Path, options: TableOptions) -> RankingDataset:
     table.refuse(~labels.is_finite().fill_null(False), label, "expected a number. Remove the unjudged rows")
     features = {name: values for name in others if (values := _feature(table, name, comma)) is not None}
     texts = [name for name in others if name not in features]
-    return RankingDataset.from_rows(
-        np.column_stack(list(features.values())) if features else np.empty((len(labels), 0)),
-        labels.to_numpy(writable=True),
-        qids.to_numpy(),
-        list(features),
-        queries=None if query is None else table.text(query).to_numpy(),
-        doc_ids=None if doc is None else table.ids(doc).fill_null("").to_numpy(),
+    return TableRows(
+        features=pl.DataFrame(features),
+        feature_names=list(features),
+        labels=labels.to_numpy(writable=True),
+        qid=qids,
+        queries=None if query is None else table.text(query),
+        doc_ids=None if doc is None else table.ids(doc).fill_null(""),
         further_labels=further_labels_of(pl.DataFrame(table.further_labels(further, decimal_comma=comma))),
-        provenance={"ignored_columns": texts} if texts else {},
+        numbers={},
+        facts={"provenance": {"ignored_columns": texts} if texts else {}},
     )
 
 
-def _feature(table: Table, name: str, decimal_comma: bool) -> np.ndarray | None:
+def _feature(table: Table, name: str, decimal_comma: bool) -> pl.Series | None:
     """Return the column's values, or None for text. A typo among numbers must not cost the whole column."""
-    dtype = table.frame.get_column(name).dtype
-    if not (dtype.is_numeric() or dtype in (pl.String, pl.Boolean, pl.Null)):
-        return None
+    column = table.frame.get_column(name)
+    if column.dtype != pl.String:
+        return column if column.dtype.is_numeric() or column.dtype in (pl.Boolean, pl.Null) else None
     numbers, words = table.numbers(name, decimal_comma=decimal_comma)
     truth = words.str.to_lowercase().replace_strict(TRUTH, default=None, return_dtype=pl.Float64)
     numbers, bad = numbers.fill_null(truth), words.is_not_null() & truth.is_null()
     if bad.sum() > numbers.count():
         return None
     table.refuse(bad, name, "expected a number, or an empty cell for a missing value")
-    return numbers.cast(pl.Float32).to_numpy()
+    return numbers

@@ -80,8 +80,9 @@ def letor_lines(dataset: RankingDataset) -> Iterator[str]:
             yield f"# qid:{qid}: {' '.join(text.split())}*1\n"
     # Nine digits tell any two float32 values apart.
     entries = "".join(f" {n + 1}:%.9g" for n in range(len(dataset.feature_names)))
+    features, doc_ids = np.asarray(dataset.features), np.asarray(dataset.doc_ids)
     for row, query in enumerate(np.repeat(np.arange(len(ids)), dataset.sizes)):
-        trailer = "" if dataset.doc_ids is None else " " + quote(str(dataset.doc_ids[row]), safe=":/@,+")
+        trailer = "" if dataset.doc_ids is None else " " + quote(str(doc_ids[row]), safe=":/@,+")
         if dataset.first_stage_scores is not None:
             trailer += f" score={dataset.first_stage_scores[row]:.9g}"
         if dataset.weights is not None:
@@ -89,7 +90,7 @@ def letor_lines(dataset: RankingDataset) -> Iterator[str]:
         if dataset.further_labels:
             trailer += f" labels={'/'.join(str(each[row]) for each in dataset.further_labels.values())}"
         label = str(dataset.labels[row]).removesuffix(".0")
-        values = entries % tuple(dataset.features[row].tolist())
+        values = entries % tuple(features[row].tolist())
         yield f"{label} qid:{qids[query]}{values}{trailer and ' #'}{trailer}\n"
 
 

@@ -8,6 +8,7 @@ from rerank_server.core.errors import FeatureMismatchError, suggest
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.model import Model
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.stored import Rows, Stored
 
 
 def features_of(dataset: RankingDataset) -> FeatureSet:
@@ -17,7 +18,7 @@ def features_of(dataset: RankingDataset) -> FeatureSet:
     )
 
 
-def columns_for(dataset: RankingDataset, reader: Model | FeatureSet) -> np.ndarray:
+def columns_for(dataset: RankingDataset, reader: Model | FeatureSet) -> Rows:
     """Return the dataset's matrix in the order that a model reads."""
     wanted = reader.features if isinstance(reader, Model) else reader
     own, names = features_of(dataset).definitions, wanted.names
@@ -32,14 +33,17 @@ def columns_for(dataset: RankingDataset, reader: Model | FeatureSet) -> np.ndarr
     if "sparse" in dataset.provenance and all(re.fullmatch(r"(f|Column_)\d+", name) for name in names):
         names, zeros = _numbered(dataset, names, reader)
     position = {name: at for at, name in enumerate(dataset.feature_names)}
-    matrix = np.zeros((dataset.n_rows, len(names)), np.float32)
-    for at, name in enumerate(names):
-        if name in position:
-            matrix[:, at] = dataset.features[:, position[name]]
-        elif name not in zeros:
+    for name in names:
+        if name not in position and name not in zeros:
             raise FeatureMismatchError(
                 f'The data has no feature "{name}", which the model needs. {suggest(name, position)}'
             )
+    if isinstance(dataset.features, Stored) and position.keys() >= set(names):
+        return dataset.features.with_columns([position[name] for name in names])
+    features, matrix = np.asarray(dataset.features), np.zeros((dataset.n_rows, len(names)), np.float32)
+    for at, name in enumerate(names):
+        if name in position:
+            matrix[:, at] = features[:, position[name]]
     return matrix
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.stored import row_sums
 
 
 def fold_query(text: str) -> str:
@@ -23,16 +24,16 @@ def query_keys(dataset: RankingDataset) -> np.ndarray:
 
     Ids would not do, since separate files often count from 1, and one query can have several.
     """
-    keys = _row_keys(dataset.features.view(np.uint32), dataset.offsets)
+    keys = _row_keys(row_sums(dataset.features), dataset.offsets)
     for at, text in enumerate(() if dataset.queries is None else dataset.queries.tolist()):
         if text:
             keys[at] = text_key(text)
     return keys
 
 
-def _row_keys(bits: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def _row_keys(sums: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Sums of the rows' bits are the same in any order of rows, and with any number of zero columns."""
-    rows = np.einsum("ij->i", bits).astype(np.uint64) + np.uint64(1)
+    rows = sums.astype(np.uint64) + np.uint64(1)
     for factor in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
         rows *= np.uint64(factor)
         rows ^= rows >> np.uint64(29)

@@ -9,6 +9,7 @@ from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
 from rerank_trainer.datasets.matching import columns_for
+from rerank_trainer.datasets.stored import by_row
 from rerank_trainer.evaluation.conventions import OURS, Convention
 from rerank_trainer.evaluation.metrics import Metric, RankedGains, per_query
 from rerank_trainer.evaluation.ordering import order_by_score
@@ -52,18 +53,22 @@ def ranked_gains(
 def rank_rows(
     dataset: RankingDataset, scores: np.ndarray, gain: Gain, convention: Convention = OURS
 ) -> RankedGains:
+    ids = None if dataset.doc_ids is None else np.asarray(dataset.doc_ids)
     if convention.ties == "shuffled" and dataset.first_stage_scores is not None:
         # The server leaves tied candidates in the order in which they came.
         arrived = order_by_score(dataset.first_stage_scores, dataset.offsets)
         rows = arrived[order_by_score(scores[arrived], dataset.offsets, "file")]
     else:
-        rows = order_by_score(scores, dataset.offsets, convention.ties, dataset.doc_ids)
-    doc_ids = None if dataset.doc_ids is None else dataset.doc_ids[rows]
+        rows = order_by_score(scores, dataset.offsets, convention.ties, ids)
+    doc_ids = None if ids is None else ids[rows]
     return ranked_gains(dataset, rows, dataset.offsets, doc_ids, gain, convention)
 
 
 def score_rows(dataset: RankingDataset, model: Model) -> np.ndarray:
-    return model.score_lists(columns_for(dataset, model), dataset.offsets)[:, 0]
+    features = columns_for(dataset, model)
+    if model.attends:
+        return model.score_lists(np.asarray(features), dataset.offsets)[:, 0]
+    return by_row(features, model.score_heads)[:, 0]
 
 
 def rank_offline(

@@ -6,6 +6,7 @@ for a split. Bin 0 holds missing values and rare categories.
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,10 @@ import numpy as np
 from rerank_server.core.errors import RerankError
 from rerank_server.core.jit import lean_kernel, read_only
 from rerank_server.core.trees.ranks import MAX_THRESHOLDS, find_category, rank_of, search_tables
+from rerank_trainer.datasets.stored import Rows, by_piece, sampled_rows
 
 LANES = 16
-SAMPLE_ROWS = 100_000
-_CHUNK_ROWS = 1024
+_CHUNK_ROWS, _JOB_ROWS = 1024, 32_768
 
 BLOCK = np.dtype(
     [
@@ -31,30 +32,19 @@ BLOCK = np.dtype(
 )
 
 
-class Binned(NamedTuple):
-    """`meanings[feature, bin]` is the bin's upper threshold, or its category."""
+class Cuts(NamedTuple):
+    """By feature. `meanings[feature, bin]` is the bin's upper threshold, or its category."""
 
-    bins: np.ndarray
-    blocks: np.ndarray
     meanings: np.ndarray
+    last_bins: np.ndarray
+    is_categorical: np.ndarray
 
 
-def bin_features(
-    parts: Sequence[np.ndarray],
-    is_categorical: np.ndarray,
-    monotone: np.ndarray,
-    *,
-    max_bins: int,
-    n_threads: int,
-) -> Binned:
-    """Choose the bins on the first matrix of `parts`, and apply them to all, one after the other."""
-    n_rows, n_features = sum(map(len, parts)), parts[0].shape[1]
-    sampled = np.sort(
-        np.random.default_rng(0).choice(len(parts[0]), min(len(parts[0]), SAMPLE_ROWS), replace=False)
-    )
+def choose_cuts(features: np.ndarray, is_categorical: np.ndarray, *, max_bins: int, n_threads: int) -> Cuts:
+    sampled, n_features = sampled_rows(len(features)), features.shape[1]
 
     def choose(first: int) -> list[np.ndarray]:
-        columns = np.ascontiguousarray(parts[0][:, first : first + LANES][sampled].T)
+        columns = np.ascontiguousarray(features[:, first : first + LANES][sampled].T)
         return [
             _choose_categories(column, max_bins) if categorical else _choose_thresholds(column, max_bins)
             for column, categorical in zip(columns, is_categorical[first:], strict=False)
@@ -62,25 +52,43 @@ def bin_features(
 
     with ThreadPoolExecutor(n_threads) as pool:
         choices = [choice for group in pool.map(choose, range(0, n_features, LANES)) for choice in group]
-        meanings = np.zeros((n_features, 256))
-        for row, choice in zip(meanings, choices, strict=True):
-            row[1 : len(choice) + 1] = choice
-        blocks = _arrange(np.array([len(choice) for choice in choices]), n_rows, n_threads)
-        blocks["is_categorical"], blocks["monotone"] = (
-            is_categorical[blocks["feature"]],
-            monotone[blocks["feature"]],
+    if not any(map(len, choices)):
+        raise RerankError(
+            "Every feature has one value in all training rows, so nothing can be learned. Check the features."
         )
-        bins = np.empty(n_rows * blocks["width"].sum(), np.uint8)
-        tables = search_tables([choice[:-1] for choice in choices], np.float32)
-        categories = np.where(is_categorical[:, None], meanings, 0).astype(np.int32).ravel()
-        first_row, jobs = 0, []
-        for part in parts:
-            for piece in np.array_split(read_only(part), n_threads):
-                jobs.append(pool.submit(_fill, piece, first_row, blocks, tables, categories, bins))
-                first_row += len(piece)
-        for job in jobs:
-            job.result()
-    return Binned(bins, blocks, meanings)
+    meanings = np.zeros((n_features, 256))
+    for row, choice in zip(meanings, choices, strict=True):
+        row[1 : len(choice) + 1] = choice
+    return Cuts(meanings, np.array([len(choice) for choice in choices]), is_categorical)
+
+
+def bin_features(
+    parts: Sequence[Rows], cuts: Cuts, monotone: np.ndarray, n_threads: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bins of all parts, one after the other, and their blocks. Stored rows pass through once."""
+    meanings, last_bins, is_categorical = cuts
+    n_rows = sum(map(len, parts))
+    blocks = _arrange(last_bins, n_rows, n_threads)
+    blocks["is_categorical"], blocks["monotone"] = (
+        is_categorical[blocks["feature"]],
+        monotone[blocks["feature"]],
+    )
+    bins = np.empty(n_rows * blocks["width"].sum(), np.uint8)
+    thresholds = [row[1 : max(last, 1)] for row, last in zip(meanings, last_bins, strict=True)]
+    tables = search_tables(thresholds, np.float32)
+    categories = np.where(is_categorical[:, None], meanings, 0).astype(np.int32).ravel()
+
+    def fill(matrix: np.ndarray, places: slice | np.ndarray, first_row: int, job: slice) -> None:
+        own = places[job] if isinstance(places, np.ndarray) else np.arange(job.start, job.stop) + places.start
+        _fill(matrix[job], own + first_row, blocks, tables, categories, bins)
+
+    with ThreadPoolExecutor(n_threads) as pool:
+        for part, first_row in zip(parts, np.cumsum([0, *map(len, parts)]), strict=False):
+            for places, matrix in by_piece(part, read_only):
+                n_jobs = n_threads * (1 + len(matrix) // (n_threads * _JOB_ROWS))
+                ends = np.linspace(0, len(matrix), n_jobs + 1).astype(int)
+                list(pool.map(partial(fill, matrix, places, first_row), map(slice, ends[:-1], ends[1:])))
+    return bins, blocks
 
 
 def _choose_thresholds(column: np.ndarray, max_bins: int) -> np.ndarray:
@@ -117,10 +125,6 @@ def _choose_categories(column: np.ndarray, max_bins: int) -> np.ndarray:
 def _arrange(last_bins: np.ndarray, n_rows: int, n_threads: int) -> np.ndarray:
     """Put features with like numbers of bins together, in blocks that the threads can share evenly."""
     features = np.argsort(-last_bins, kind="stable")[: np.count_nonzero(last_bins)]
-    if not len(features):
-        raise RerankError(
-            "Every feature has one value in all training rows, so nothing can be learned. Check the features."
-        )
     n_blocks = min(-(-len(features) // (LANES * n_threads)) * n_threads, -(-len(features) // 4))
     blocks, start = np.zeros(n_blocks, BLOCK), 0
     for block, members in zip(blocks, np.array_split(features, n_blocks), strict=True):
@@ -133,7 +137,7 @@ def _arrange(last_bins: np.ndarray, n_rows: int, n_threads: int) -> np.ndarray:
 @lean_kernel
 def _fill(
     features: np.ndarray,
-    first_row: int,
+    places: np.ndarray,
     blocks: np.ndarray,
     tables: np.ndarray,
     categories: np.ndarray,
@@ -143,10 +147,7 @@ def _fill(
         for block in blocks:
             for lane in range(block["width"]):
                 feature, width = np.int64(block["feature"][lane]), block["width"]
-                first, is_categorical = (
-                    block["start"] + first_row * width + lane,
-                    block["is_categorical"][lane],
-                )
+                first, is_categorical = block["start"] + lane, block["is_categorical"][lane]
                 start, stop = 256 * feature + 1, 256 * feature + 1 + block["last_bin"][lane]
                 for row in range(chunk, min(chunk + _CHUNK_ROWS, len(features))):
                     value = features[np.uint64(row), np.uint64(feature)]
@@ -154,4 +155,4 @@ def _fill(
                         found = max(find_category(value, categories, start, stop) - start + 1, 0)
                     else:
                         found = rank_of(value, tables, feature)
-                    bins[np.uint64(first + row * width)] = found
+                    bins[np.uint64(first + places[np.uint64(row)] * width)] = found

@@ -1,7 +1,8 @@
 """Grows one tree, best leaf first, on all threads at once.
 
 A thread owns a stretch of the rows, which it partitions, and some of the blocks, which it sums and searches.
-Every thread keeps its own copy of the tree, and all copies come out the same.
+Every thread keeps its own copy of the tree, and all copies come out the same. With several workers, each
+does all this on its own rows, and they add up their sums before every search.
 """
 
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 
 from rerank_server.core.jit import inner_kernel
 from rerank_server.core.simd import prefetch
+from rerank_trainer.lambdamart.condensing import CONDENSE, EXPAND, SKIP, move_sums
 from rerank_trainer.lambdamart.draws import draw
 from rerank_trainer.lambdamart.histograms import PREFETCH_ROWS, build_histogram, subtract_histogram
+from rerank_trainer.lambdamart.peers import add_up, has_peers
 from rerank_trainer.lambdamart.splits import beats, find_split, newton_step
 from rerank_trainer.lambdamart.team import wait_for_all
 
@@ -30,6 +33,8 @@ class Shared(NamedTuple):
         ranges: int64[node, thread, 2], a node's rows within `rows`.
         histograms: int32[block, slot, size].
         candidates: SPLIT[block, 2], for the two newest leaves.
+        link: To the other workers, if there are any.
+        words: int32, what is added up with them.
     """
 
     bins: np.ndarray
@@ -41,6 +46,8 @@ class Shared(NamedTuple):
     histograms: np.ndarray
     candidates: np.ndarray
     barrier: np.ndarray
+    link: np.ndarray
+    words: np.ndarray
 
 
 class Workspace(NamedTuple):
@@ -49,6 +56,7 @@ class Workspace(NamedTuple):
     nodes: np.ndarray
     splits: np.ndarray
     packed: np.ndarray
+    summed: np.ndarray
     spare_rows: np.ndarray
     split_scratch: tuple[np.ndarray, ...]
 
@@ -108,10 +116,12 @@ def _search(thread: int, smaller: int, larger: int, shared: Shared, own: Workspa
             else:
                 amounts, ranges = shared.ordered_amounts, shared.ranges[leaf]
                 build_histogram(shared.bins, block, shared.rows, amounts, ranges, own.packed, histogram)
-            if _may_split(nodes[leaf], rules):
+            if _may_split(nodes[leaf], rules) and not has_peers(shared.link):
                 seed, found = draw(rules["tree_seed"], leaf), candidates[index, which]
                 find_split(histogram, block, nodes[leaf], seed, rules, own.split_scratch, found)
                 found["block"] = index
+    if has_peers(shared.link) and not _search_with_peers(thread, smaller, larger, shared, own, rules):
+        return
     wait_for_all(shared.barrier, thread)
     for which, leaf in enumerate((smaller, larger)):
         if leaf >= 0 and _may_split(nodes[leaf], rules):
@@ -121,6 +131,33 @@ def _search(thread: int, smaller: int, larger: int, shared: Shared, own: Workspa
                 if beats(found["gain"], found["feature"], candidates[best, which]):
                     best = index
             own.splits[leaf] = candidates[best, which]
+
+
+@inner_kernel
+def _search_with_peers(
+    thread: int, smaller: int, larger: int, shared: Shared, own: Workspace, rules: Any
+) -> bool:
+    """Find each block's splits on the sums of all workers. Return False if one of them is lost."""
+    scratch, nodes = own.split_scratch, own.nodes
+    for step in (CONDENSE, EXPAND):
+        n_words = np.int64(0)
+        for which, leaf in enumerate((smaller, larger)):
+            if leaf < 0 or not _may_split(nodes[leaf], rules):
+                continue
+            seed = draw(rules["tree_seed"], leaf)
+            for index, block in enumerate(shared.blocks):
+                action = step if index % len(shared.barrier) == thread else SKIP
+                histogram = shared.histograms[index, nodes[leaf]["slot"]]
+                n_words = move_sums(
+                    action, histogram, block, seed, rules, scratch[0], own.summed, shared.words, n_words
+                )
+                if action == EXPAND:
+                    found = shared.candidates[index, which]
+                    find_split(own.summed, block, nodes[leaf], seed, rules, scratch, found)
+                    found["block"] = index
+        if step == CONDENSE and not add_up(thread, n_words, shared.link, shared.barrier):
+            return False
+    return True
 
 
 @inner_kernel

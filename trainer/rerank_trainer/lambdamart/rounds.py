@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rerank_server.core.jit import inner_kernel, lean_kernel
-from rerank_trainer.lambdamart.draws import as_share, draw
+from rerank_trainer.lambdamart.draws import as_share, draw, shifted
 from rerank_trainer.lambdamart.grower import Shared, Workspace, grow_tree, partition
 from rerank_trainer.lambdamart.histograms import MAX_HESSIAN, MAX_LAMBDA, pack
 from rerank_trainer.lambdamart.lambdas import Lists, Scratch, metric_of_order, query_lambdas, sort_query
-from rerank_trainer.lambdamart.team import wait_for_all
+from rerank_trainer.lambdamart.peers import gather, own_row
 
 # Leaf values are multiples of this, so scores add up exactly in float32, in any order. That is why a run
 # which resumes from a checkpoint ends in the very same model.
@@ -18,7 +18,8 @@ MAX_STEP = 10.0
 # The penalty halves whenever the learning rates have added up to this. Noisy labels stop early, while it is
 # still strong; clean ones go on, and are fitted closely.
 L2_HALF_LIFE = 10.0
-METRIC_UNIT = 2.0**-32
+# Sums over queries are whole numbers of these units, so that their order does not matter either.
+METRIC_UNIT = _MAGNITUDE_UNIT = 2.0**-32
 
 
 class Boosting(NamedTuple):
@@ -27,8 +28,9 @@ class Boosting(NamedTuple):
     Attributes:
         shares: int64[2, thread + 1], which training and which validation queries each thread owns.
         query_weights: float64 by query, for the validation mean.
-        magnitudes: float64[training query, 4]: the sum and the maximum of |lambda|, then of the hessians.
-        root_sums: int64[thread, 3].
+        magnitudes: int64[member, 4]: the sum of |lambda| and the bits of its maximum, then likewise of the
+            hessians. A member is a thread of any worker.
+        root_sums: int64[member, 3].
     """
 
     scores: np.ndarray
@@ -75,19 +77,19 @@ def run_rounds(
         seed = draw(rules["seed"], first_round + done)
         rules["tree_seed"] = draw(seed, 0)
         rules["tree_l2"] = rules["l2"] * 0.5 ** ((first_round + done) * rules["learning_rate"] / L2_HALF_LIFE)
-        n_resting = _sample_and_pull(
-            thread, own, draw(seed, 1), target, state, shared.rows, shared.ranges[0, thread]
-        )
-        wait_for_all(shared.barrier, thread)
-        _quantise(thread, draw(seed, 2), rules, state, shared)
-        wait_for_all(shared.barrier, thread)
+        n_resting = _sample_and_pull(thread, own, draw(seed, 1), target, state, shared)
+        if not gather(thread, state.magnitudes, shared.link, shared.words, shared.barrier):
+            return
+        _quantise(thread, shifted(draw(seed, 2), rules["row_shift"]), rules, state, shared)
+        if not gather(thread, state.root_sums, shared.link, shared.words, shared.barrier):
+            return
         for amount in range(3):
             nodes[0]["sums"][amount] = 0
             for other in range(len(state.root_sums)):
                 nodes[0]["sums"][amount] += state.root_sums[other, amount]
         n_nodes = grow_tree(thread, shared, own.workspace, rules)
         _add_tree(thread, own, n_nodes, n_resting, state.scores, shared)
-        grown.metric[done, thread] = _validate(thread, judge, state, own.scratch)
+        grown.metric[done, thread] = _validate(thread, judge, state, own.scratch, rules)
         if thread == 0:
             grown.n_nodes[done] = n_nodes
             for at in range(n_nodes):
@@ -96,16 +98,19 @@ def run_rounds(
 
 @inner_kernel
 def _sample_and_pull(
-    thread: int, own: Member, seed: int, target: Lists, state: Boosting, rows: np.ndarray, root: np.ndarray
+    thread: int, own: Member, seed: int, target: Lists, state: Boosting, shared: Shared
 ) -> int:
     """Compute lambdas for a sample of whole queries, and list their rows. Return how many rows rest."""
     rules, offsets, shares = own.rules[0], target.offsets, state.shares
+    rows, root = shared.rows, shared.ranges[0, thread]
     root[0] = end = offsets[shares[0, thread]]
-    n_resting, order_seed = 0, draw(seed, -1)
+    n_resting, order_seed = 0, shifted(draw(seed, -1), rules["row_shift"])
+    all_pulls = all_hessians = 0
+    top_pull = top_hessian = np.float32(0)
     for query in range(shares[0, thread], shares[0, thread + 1]):
         start, stop = offsets[query], offsets[query + 1]
-        pulls = top_pull = hessians = top_hessian = np.float32(0)
-        if target.scales[query] and as_share(draw(seed, query)) < rules["subsample"]:
+        pulls = hessians = np.float32(0)
+        if target.scales[query] and as_share(draw(seed, query + rules["query_shift"])) < rules["subsample"]:
             if not rules["has_given_lambdas"]:
                 sort_query(state.scores, start, stop - start, order_seed, own.scratch)
                 query_lambdas(target, query, state.scores, own.scratch, state.lambdas, state.hessians)
@@ -113,11 +118,14 @@ def _sample_and_pull(
                 pull, hessian = abs(state.lambdas[np.uint64(row)]), state.hessians[np.uint64(row)]
                 pulls, top_pull = pulls + pull, max(top_pull, pull)
                 hessians, top_hessian = hessians + hessian, max(top_hessian, hessian)
+            all_pulls += int(np.ceil(pulls / _MAGNITUDE_UNIT))
+            all_hessians += int(np.ceil(hessians / _MAGNITUDE_UNIT))
             end = _list_rows(start, stop, rows, end)
         elif target.scales[query]:
             n_resting = _list_rows(start, stop, own.resting_rows, n_resting)
-        found = state.magnitudes[query]
-        found[0], found[1], found[2], found[3] = pulls, top_pull, hessians, top_hessian
+    found = state.magnitudes[own_row(shared.link, thread)]
+    found[0], found[1] = all_pulls, np.float32(top_pull).view(np.int32)
+    found[2], found[3] = all_hessians, np.float32(top_hessian).view(np.int32)
     root[1] = end
     return _list_rows(offsets[shares[1, thread]], offsets[shares[1, thread + 1]], own.resting_rows, n_resting)
 
@@ -132,12 +140,13 @@ def _list_rows(start: int, stop: int, rows: np.ndarray, end: int) -> int:
 @inner_kernel
 def _quantise(thread: int, seed: int, rules: Any, state: Boosting, shared: Shared) -> None:
     """Round at random to the finest units at which no row overflows its bits and no sum its 32."""
-    pulls = top_pull = hessians = top_hessian = 1e-20
+    pulls = hessians = 0
+    top_pull = top_hessian = 1e-20
     for found in state.magnitudes:
-        pulls, top_pull = pulls + found[0], max(top_pull, found[1])
-        hessians, top_hessian = hessians + found[2], max(top_hessian, found[3])
-    rules["lambda_unit"] = max(top_pull / MAX_LAMBDA, pulls / 2**30)
-    rules["hessian_unit"] = max(top_hessian / MAX_HESSIAN, hessians / 2**30)
+        pulls, top_pull = pulls + found[0], max(top_pull, _as_float(found[1]))
+        hessians, top_hessian = hessians + found[2], max(top_hessian, _as_float(found[3]))
+    rules["lambda_unit"] = max(top_pull / MAX_LAMBDA, pulls * _MAGNITUDE_UNIT / 2**30)
+    rules["hessian_unit"] = max(top_hessian / MAX_HESSIAN, hessians * _MAGNITUDE_UNIT / 2**30)
     per_pull, per_hessian = np.float32(1 / rules["lambda_unit"]), np.float32(1 / rules["hessian_unit"])
     start, stop = shared.ranges[0, thread, 0], shared.ranges[0, thread, 1]
     all_pull = all_hessian = 0
@@ -148,11 +157,13 @@ def _quantise(thread: int, seed: int, rules: Any, state: Boosting, shared: Share
         hessian = np.int64(state.hessians[row] * per_hessian + as_share(bits >> 24))
         shared.amounts[row] = shared.ordered_amounts[at] = pack(pull, hessian)
         all_pull, all_hessian = all_pull + int(pull), all_hessian + int(hessian)
-    state.root_sums[thread, 0], state.root_sums[thread, 1], state.root_sums[thread, 2] = (
-        all_pull,
-        all_hessian,
-        stop - start,
-    )
+    sums = state.root_sums[own_row(shared.link, thread)]
+    sums[0], sums[1], sums[2] = all_pull, all_hessian, stop - start
+
+
+@inner_kernel(forceinline=True)
+def _as_float(bits: int) -> Any:
+    return np.int32(bits).view(np.float32)
 
 
 @inner_kernel
@@ -187,12 +198,12 @@ def _add_tree(
 
 
 @inner_kernel
-def _validate(thread: int, judge: Lists, state: Boosting, scratch: Scratch) -> int:
-    weighted = 0
+def _validate(thread: int, judge: Lists, state: Boosting, scratch: Scratch, rules: Any) -> int:
+    weighted, seed = 0, shifted(np.int64(0), rules["valid_row_shift"])
     for query in range(state.shares[1, thread], state.shares[1, thread + 1]):
         if judge.scales[query]:
             start = judge.offsets[query]
-            sort_query(state.scores, start, judge.offsets[query + 1] - start, np.int64(0), scratch)
+            sort_query(state.scores, start, judge.offsets[query + 1] - start, seed, scratch)
             weighted += int(
                 metric_of_order(judge, query, scratch.order) * state.query_weights[query] / METRIC_UNIT
             )

@@ -13,10 +13,12 @@ from rerank_trainer.lambdamart.histograms import BIN_SIZE, HISTOGRAM_SIZE
 MIN_HESSIAN = 1e-3
 
 # The settings that kernels read. Each thread has a copy, and fills in the last row for each tree.
+# A shift is what a worker adds to its own number for a query or a row, to get the number in the whole data.
 RULES = np.dtype(
     [
         *((name, "i8") for name in ("max_leaves", "max_depth", "min_samples_leaf", "n_thresholds")),
         *((name, "i8") for name in ("n_features", "is_constrained", "has_given_lambdas", "seed")),
+        *((name, "i8") for name in ("query_shift", "row_shift", "valid_row_shift")),
         *((name, "f8") for name in ("learning_rate", "l2", "max_features", "subsample")),
         *[("tree_seed", "i8"), ("tree_l2", "f8"), ("lambda_unit", "f8"), ("hessian_unit", "f8")],
     ]
@@ -35,7 +37,7 @@ SPLIT = np.dtype(
 )
 
 # Rows of a thread's `lanes` array, which says what `_scan` may try and holds what it found.
-_FIRST, _STRIDE, _LAST, _BEST_BIN, _MISSING_LEFT = range(5)
+FIRST, STRIDE, LAST, _BEST_BIN, _MISSING_LEFT = range(5)
 
 
 def new_split_scratch() -> tuple[np.ndarray, ...]:
@@ -57,12 +59,9 @@ def newton_step(node: Any, rules: Any) -> float:
     return min(max(step, node["bounds"][0]), node["bounds"][1])
 
 
-@inner_kernel
-def find_split(
-    histogram: np.ndarray, block: Any, node: Any, seed: int, rules: Any, scratch: Any, split: Any
-) -> None:
-    """Fill in `split`, apart from its block. Its gain is 0 if no split helps."""
-    lanes, gains, _, _ = scratch
+@inner_kernel(forceinline=True)
+def choose_tries(block: Any, seed: int, rules: Any, lanes: np.ndarray) -> int:
+    """Draw the features and thresholds to try. Return the lanes of the categories among them, as bits."""
     always_tried, categorical_lanes = seed % rules["n_features"], 0
     for lane in range(LANES):
         feature, last = block["feature"][lane], block["last_bin"][lane]
@@ -73,8 +72,18 @@ def find_split(
         if is_tried and block["is_categorical"][lane]:
             categorical_lanes, is_tried = categorical_lanes | 1 << lane, False
         stride = max((last - 1) // rules["n_thresholds"], 1)
-        lanes[_FIRST, lane] = 1 + ((bits >> 32) * stride >> 31) if is_tried else 0
-        lanes[_STRIDE, lane], lanes[_LAST, lane] = stride, last if is_tried else 0
+        lanes[FIRST, lane] = 1 + ((bits >> 32) * stride >> 31) if is_tried else 0
+        lanes[STRIDE, lane], lanes[LAST, lane] = stride, last if is_tried else 0
+    return categorical_lanes
+
+
+@inner_kernel
+def find_split(
+    histogram: np.ndarray, block: Any, node: Any, seed: int, rules: Any, scratch: Any, split: Any
+) -> None:
+    """Fill in `split`, apart from its block. Its gain is 0 if no split helps."""
+    lanes, gains, _, _ = scratch
+    categorical_lanes = choose_tries(block, seed, rules, lanes)
     has_missing = count(load(histogram, 2 * LANES, LANES) > 0) > 0
     _scan(
         histogram, block["n_bins"], has_missing, load(block["monotone"], 0, LANES), node, rules, lanes, gains
@@ -142,14 +151,14 @@ def _scan(
     step, is_constrained = newton_step(node, rules), rules["is_constrained"]
     unsplit = step * (2 * all_pull * rules["lambda_unit"] - step * (all_hessian * rules["hessian_unit"] + l2))
     stride, last, zero = (
-        load(lanes, _STRIDE * LANES, LANES),
-        load(lanes, _LAST * LANES, LANES),
+        load(lanes, STRIDE * LANES, LANES),
+        load(lanes, LAST * LANES, LANES),
         full(np.int32(0), LANES),
     )
     best, best_bin, best_side = full(np.float32(unsplit * (1 + 1e-5) + 1e-12), LANES), zero, zero
 
     for missing_left in range(1 + has_missing):
-        pull, hessian, n_rows, due = zero, zero, zero, load(lanes, _FIRST * LANES, LANES)
+        pull, hessian, n_rows, due = zero, zero, zero, load(lanes, FIRST * LANES, LANES)
         for bin in range(1 - missing_left, n_bins):
             pull += load(histogram, bin * BIN_SIZE, LANES)
             hessian += load(histogram, bin * BIN_SIZE + LANES, LANES)
@@ -200,7 +209,7 @@ def _try_categories(
                 steps[place], categories[place], place = steps[place - 1], categories[place - 1], place - 1
             steps[place], categories[place], n_kept = step, bin, n_kept + 1
     for end in range(LANES):
-        lanes[_FIRST, end], lanes[_STRIDE, end], lanes[_LAST, end] = end < 2, 1, 0
+        lanes[FIRST, end], lanes[STRIDE, end], lanes[LAST, end] = end < 2, 1, 0
     for place in range(n_kept):
         for amount in range(0, BIN_SIZE, LANES):
             found = histogram[int(categories[place]) * BIN_SIZE + amount + lane]

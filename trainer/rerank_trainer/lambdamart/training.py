@@ -1,6 +1,8 @@
 """Trains LambdaMART on a dataset: early stopping, continued training and checkpoints."""
 
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -8,14 +10,16 @@ import numpy as np
 
 from rerank_server.core.cpus import usable_cpus
 from rerank_server.core.errors import RerankError
+from rerank_server.core.model import Model
 from rerank_server.core.model_store import load_trees, save_model
 from rerank_server.core.trees.forest import LEAF, Forest
 from rerank_server.core.trees.model import TreeModel
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.distributed.errors import WorkerError
 from rerank_trainer.fitting import CHECKPOINT_SECONDS, Fit, RunOptions, forget_checkpoints
-from rerank_trainer.lambdamart.booster import Booster
+from rerank_trainer.lambdamart.booster import Grower, booster_here
+from rerank_trainer.lambdamart.lesson import Lesson
 from rerank_trainer.lambdamart.params import Params
-from rerank_trainer.lambdamart.team import team
 
 if TYPE_CHECKING:
     from rerank_trainer.tradeoffs.mixer import Mixer
@@ -65,9 +69,6 @@ def _boost(fit: Fit, params: Params) -> tuple[Forest, list[float]]:
     history: list[float] = resumed.facts["history"] if resumed else []
     if resumed and mixer:
         mixer.multipliers[:] = resumed.facts["multipliers"]
-    scores = np.zeros(sum(part.n_rows for part in fit.parts), np.float32)
-    for model in filter(None, (fit.options.init_model, resumed)):
-        scores += np.concatenate([model.score(part.features) for part in fit.parts])
 
     def forest_of(n_trees: int) -> Forest:
         return Forest.from_trees(trees[:n_trees], n_features=len(names), categories=categories)
@@ -78,27 +79,46 @@ def _boost(fit: Fit, params: Params) -> tuple[Forest, list[float]]:
             facts = {"history": history[:n_trees], "multipliers": mixer and mixer.multipliers.tolist()}
             save_model(TreeModel(forest_of(n_trees), names, facts), checkpoint)
 
-    n_threads = _n_threads(fit)
-    booster, n_rounds, saved_at = Booster(fit, params, scores, n_threads, mixer), 1, time.monotonic()
+    def so_far() -> list[Model]:
+        own = TreeModel(forest_of(len(trees)), names) if trees else None
+        return list(filter(None, (fit.options.init_model, own)))
+
+    lesson = Lesson.of(fit, params, _n_threads(fit), mixer.teaches if mixer else None)
+    n_train, n_rounds, saved_at = fit.train.n_rows, 1, time.monotonic()
     try:
-        with team(n_threads) as on_all_threads:
+        with _grower(fit, lesson, so_far) as grower:
             while (n_left := _most_trees(history, params) - len(trees)) > 0:
                 started = time.monotonic()
-                grown, metrics = booster.grow(on_all_threads, len(trees), min(n_rounds, n_left), categories)
+                if mixer:  # its lambdas are made outside the kernel, so a tree at a time
+                    pulls = mixer(grower.scores()[:n_train], None, params.random_state ^ len(trees))
+                    found = grower.grow(len(trees), 1, np.array(pulls[1:], np.float32))
+                    metrics = [mixer.validate(grower.scores()[n_train:])] if fit.valid else []
+                else:
+                    found = grower.grow(len(trees), min(n_rounds, n_left))
+                    metrics = lesson.metrics_of(found) if fit.valid else []
+                grown = lesson.trees_of(found, categories)
                 trees += grown
                 history += metrics
                 fit.options.progress(len(grown))
                 if time.monotonic() - started < _BATCH_SECONDS / 2:
-                    n_rounds = min(2 * n_rounds, 1 + 1536 // booster.max_nodes)
+                    n_rounds = min(2 * n_rounds, 1 + 1536 // lesson.max_nodes)
                 if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                     save()
                     saved_at = time.monotonic()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, WorkerError):
         save()
         raise
     if mixer and history:
         mixer.check_held(max(history))
     return forest_of(params.best_round(history) if history else len(trees)), history
+
+
+def _grower(fit: Fit, lesson: Lesson, so_far: Callable[[], list[Model]]) -> AbstractContextManager[Grower]:
+    if fit.options.workers is None:
+        return booster_here(lesson, so_far(), _n_threads(fit))
+    from rerank_trainer.distributed.boosting import boosters_on
+
+    return boosters_on(fit.options.workers, lesson, so_far)
 
 
 def _most_trees(history: list[float], params: Params) -> int:
@@ -120,7 +140,7 @@ def _n_threads(fit: Fit) -> int:
     """More threads than cores would only wait for each other."""
     wanted = fit.options.n_jobs
     if wanted is None or wanted < 1:
-        wanted = min(fit.train.features.size // _CELLS_PER_THREAD + 1, _MOST_THREADS)
+        wanted = min(fit.train.n_rows * len(fit.features.names) // _CELLS_PER_THREAD + 1, _MOST_THREADS)
     return min(wanted, usable_cpus())
 
 

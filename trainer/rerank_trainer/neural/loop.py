@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch.optim.adamw import adamw
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.networks.encoding import Encoding
-from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.neural.network import Network
 from rerank_trainer.neural.params import NetworkParams
+from rerank_trainer.neural.share import Share
 from rerank_trainer.neural.tasks import Tasks
 
 _WARM_UP_SHARE, _AVERAGED_SHARE = 0.05, 0.1
@@ -26,14 +27,23 @@ class DivergedError(ArithmeticError):
 class Descent:
     """AdamW with a warm-up and a cosine schedule, clipped gradients and a moving average of the weights.
 
+    Workers all draw the same batches, and each runs the network on the queries that it holds. With `add`
+    they sum their scores, and then their gradients, so they take the steps that one machine would.
+
     Attributes:
         averaged: The network to validate and to keep.
     """
 
     def __init__(
-        self, network: Network, encoding: Encoding, train: RankingDataset, tasks: Tasks, params: NetworkParams
+        self,
+        network: Network,
+        encoding: Encoding,
+        train: Share,
+        tasks: Tasks,
+        params: NetworkParams,
+        add: Callable[[np.ndarray], None] | None = None,
     ) -> None:
-        self._device = _device(params.device)
+        self._device, self._add, self._sizes = _device(params.device), add, np.diff(train.offsets)
         self._encoding, self._train, self._tasks, self._params = encoding, train, tasks, params
         self.network, self.averaged = network.to(self._device), copy.deepcopy(network).to(self._device)
         self._weights, self.averaged_weights = self.network.flatten(), self.averaged.flatten()
@@ -43,41 +53,63 @@ class Descent:
         self._n_batches = math.ceil(len(self._queries) / (params.batch_queries or 1))
         self._n_steps = self._n_batches * (params.epochs or 1)
         # Drawing noise would take longer than the network does, so batches take slices of one draw.
-        most_rows = int(np.sort(train.sizes)[-(params.batch_queries or 1) :].sum())
+        most_rows = int(np.sort(self._sizes)[-(params.batch_queries or 1) :].sum())
         self._noise = np.random.default_rng(params.random_state).standard_normal(
             _NOISE_POOL + most_rows * encoding.n_inputs if params.noise else 0, np.float32
         ) * np.float32(params.noise or 0)
 
     def run_epoch(self, epoch: int) -> None:
-        rng, sizes = np.random.default_rng([self._params.random_state, epoch]), self._train.sizes
+        rng, sizes = np.random.default_rng([self._params.random_state, epoch]), self._sizes
         for number, queries in enumerate(np.array_split(rng.permutation(self._queries), self._n_batches)):
             if self.network.shape.attends:
                 queries = queries[np.argsort(sizes[queries], kind="stable")]
             seed = int(rng.integers(2**62))
-            inputs = self._inputs(self._train, queries, sizes[queries])
-            if len(self._noise):
-                inputs += self._noise[seed % _NOISE_POOL :][: inputs.size].reshape(inputs.shape)
-            self._backward(self._forward(self.network, inputs, sizes[queries]), queries, seed)
+            self._learn(queries, seed)
             self._step(epoch * self._n_batches + number)
         if not self.averaged_weights.isfinite().all():
             raise DivergedError
 
-    def score(self, dataset: RankingDataset) -> np.ndarray:
-        """Return the averaged network's scores by head, in full precision."""
-        cuts = np.searchsorted(dataset.offsets[:-1], np.arange(_SCORED_ROWS, dataset.n_rows, _SCORED_ROWS))
-        chunks, sizes = [], dataset.sizes
+    def score(self, share: Share) -> np.ndarray:
+        """Return the averaged network's scores by head for all queries, in full precision."""
+        offsets, own, sizes = share.offsets, np.arange(share.first, share.stop), np.diff(share.offsets)
+        cuts = np.searchsorted(offsets[own], np.arange(_SCORED_ROWS, offsets[-1], _SCORED_ROWS))
+        scores = np.zeros((offsets[-1], self.network.shape.n_heads), np.float32)
         with torch.inference_mode():
-            for queries in filter(len, np.split(np.arange(dataset.n_queries), cuts)):
-                inputs = torch.from_numpy(self._inputs(dataset, queries, sizes[queries])).to(self._device)
-                chunks.append(self.averaged(inputs, sizes[queries].tolist()).cpu().numpy())
-        if not np.abs(scores := np.concatenate(chunks)).max() < 1e15:
+            for queries in filter(len, np.split(own, cuts)):
+                inputs = torch.from_numpy(self._encoding(share.rows_of(queries, sizes[queries])))
+                found = self.averaged(inputs.to(self._device), sizes[queries].tolist())
+                scores[offsets[queries[0]] : offsets[queries[-1] + 1]] = found.cpu().numpy()
+        if self._add:
+            self._add(scores)
+        if not np.abs(scores).max() < 1e15:
             raise DivergedError
         return scores
 
-    def _inputs(self, dataset: RankingDataset, queries: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        ends = sizes.cumsum()
-        rows = np.repeat(dataset.offsets[queries] - ends + sizes, sizes) + np.arange(ends[-1])
-        return self._encoding(dataset.features.take(rows, axis=0))
+    def _learn(self, queries: np.ndarray, seed: int) -> None:
+        """Leave the batch's gradient in the weights."""
+        sizes, n_inputs = self._sizes[queries], self._encoding.n_inputs
+        n_rows, own, outputs = sizes.sum(), queries, None
+        rows: slice | np.ndarray = slice(None)
+        if self._add:
+            is_own = self._train.holds(queries)
+            rows, own, sizes = np.repeat(is_own, sizes), queries[is_own], sizes[is_own]
+        scores = np.zeros((n_rows, self.network.shape.n_heads), np.float32)
+        if len(own):
+            inputs = self._encoding(self._train.rows_of(own, sizes))
+            if len(self._noise):
+                inputs += self._noise[seed % _NOISE_POOL :][: n_rows * n_inputs].reshape(-1, n_inputs)[rows]
+            outputs = self._forward(self.network, inputs, sizes)
+            scores[rows] = outputs.detach().cpu().numpy()
+        if self._add:
+            self._add(scores)
+        losses, slopes = self._slopes(scores, queries, seed)
+        slopes = slopes[rows]
+        if len(losses) > 1:
+            self._tasks.balancer.update(losses, lambda: self._gradient_norms(outputs, slopes))
+            slopes *= self._tasks.balancer.weights
+        if outputs is not None:
+            outputs.backward(torch.from_numpy(slopes).to(self._device))
+        self._sum_over_workers(self._weights.grad)
 
     def _forward(self, network: Network, inputs: np.ndarray, sizes: np.ndarray) -> torch.Tensor:
         if self._device.type == "cpu":
@@ -86,9 +118,9 @@ class Descent:
         with torch.autocast(self._device.type, torch.bfloat16, enabled=is_mixed):
             return network(torch.from_numpy(inputs).to(self._device), sizes.tolist()).float()
 
-    def _backward(self, outputs: torch.Tensor, queries: np.ndarray, seed: int) -> None:
-        scores, losses = outputs.detach().cpu().numpy(), np.full(len(self._tasks.losses), np.nan)
-        slopes = np.empty_like(scores)
+    def _slopes(self, scores: np.ndarray, queries: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return each task's mean loss, and its slope at every score."""
+        losses, slopes = np.full(len(self._tasks.losses), np.nan), np.empty_like(scores)
         for head, loss in enumerate(self._tasks.losses):
             value, lambdas, _ = loss(scores[:, head], queries, seed)
             if not math.isfinite(value):
@@ -96,18 +128,23 @@ class Descent:
             slopes[:, head] = lambdas * (-1 / len(queries))
             if n_taught := np.count_nonzero(loss.teaches[queries]):
                 losses[head] = value / n_taught
-        if len(losses) > 1:
-            self._tasks.balancer.update(losses, lambda: self._gradient_norms(outputs, slopes))
-            slopes *= self._tasks.balancer.weights
-        outputs.backward(torch.from_numpy(slopes).to(self._device))
+        return losses, slopes
 
-    def _gradient_norms(self, outputs: torch.Tensor, slopes: np.ndarray) -> np.ndarray:
+    def _gradient_norms(self, outputs: torch.Tensor | None, slopes: np.ndarray) -> np.ndarray:
         """Of each task alone, at the last shared layer."""
         shared, norms = (self.network.layers or [self.network.heads])[-1].get_parameter("weight"), []
         for only in np.eye(slopes.shape[1], dtype=np.float32):
-            own = torch.from_numpy(slopes * only).to(self._device)
-            norms.append(float(torch.autograd.grad(outputs, shared, own, retain_graph=True)[0].norm()))
+            own, gradient = torch.from_numpy(slopes * only).to(self._device), torch.zeros_like(shared)
+            if outputs is not None:
+                gradient = torch.autograd.grad(outputs, shared, own, retain_graph=True)[0].contiguous()
+            self._sum_over_workers(gradient)
+            norms.append(float(gradient.norm()))
         return np.array(norms)
+
+    def _sum_over_workers(self, tensor: torch.Tensor | None) -> None:
+        if self._add and tensor is not None:
+            self._add((summed := tensor.cpu()).numpy())
+            tensor.copy_(summed)
 
     def _step(self, step: int) -> None:
         params, gradient, done = self._params, self._weights.grad, step / self._n_steps
@@ -132,7 +169,8 @@ class Descent:
         mixer = self._tasks.mixer
         return {
             "tensors": [
-                each.detach().clone() for each in (self._weights, self.averaged_weights, *self._adam)
+                each.detach().to("cpu", copy=True)
+                for each in (self._weights, self.averaged_weights, *self._adam)
             ],
             "balancer": self._tasks.balancer.state.tolist(),
             "multipliers": mixer and mixer.multipliers.tolist(),

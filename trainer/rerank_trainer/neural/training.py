@@ -2,47 +2,34 @@
 
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from rerank_server.core.cpus import usable_cpus
 from rerank_server.core.errors import RerankError
 from rerank_server.core.files import replacing
 from rerank_server.core.networks.encoding import Encoding
 from rerank_server.core.networks.model import NetworkModel, check_attended_length
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.distributed.errors import WorkerError
 from rerank_trainer.effects import mean_effects
 from rerank_trainer.fitting import CHECKPOINT_SECONDS, Fit, RunOptions, forget_checkpoints
+from rerank_trainer.neural.course import Course, Progress, run_epochs
 from rerank_trainer.neural.export import load_weights, to_onnx
-from rerank_trainer.neural.loop import Descent, DivergedError
+from rerank_trainer.neural.loop import DivergedError
 from rerank_trainer.neural.network import Network, Shape
 from rerank_trainer.neural.params import MultiTaskParams, NetworkParams
+from rerank_trainer.neural.share import Share
 from rerank_trainer.neural.tasks import tasks_of
 from rerank_trainer.neural.transforms import fit_encoding
 from rerank_trainer.tradeoffs.settings import RELEVANCE
 
 _SHAPE_SETTINGS = ("hidden", "attention", "input_transform", "tasks")
 _FINE_TUNING_RATE = 0.001
-# Below this many multiplications a batch, a second thread costs more than it saves.
-_WORK_PER_THREAD = 2e7
-
-
-@dataclass
-class _Progress:
-    """A run after its last whole epoch. `best` holds the averaged weights of epoch `n_kept`."""
-
-    n_epochs: int = 0
-    n_kept: int = 0
-    history: list[float] = field(default_factory=list)
-    best: torch.Tensor | None = None
-    descent: dict[str, Any] | None = None
-    diverged: bool = False
 
 
 def train_network(
@@ -107,7 +94,7 @@ def _completed(params: NetworkParams, fit: Fit) -> NetworkParams:
 
 def _descend(
     fit: Fit, params: NetworkParams, encoding: Encoding, n_epochs: int
-) -> tuple[Network, _Progress, np.ndarray]:
+) -> tuple[Network, Progress, np.ndarray]:
     """Return the best network, how the run went, and the tasks' last weights."""
     tasks, checkpoint = tasks_of(fit, params), fit.checkpoint(params)
     with torch.random.fork_rng(devices=[]):
@@ -117,30 +104,19 @@ def _descend(
         )
     if isinstance(start := fit.options.init_model, NetworkModel):
         load_weights(network, start.graph)
-    descent, progress, saved_at = (
-        Descent(network, encoding, fit.train, tasks, params),
-        _resumed(checkpoint),
-        time.monotonic(),
-    )
-    if progress.descent:
-        descent.restore(progress.descent)
+    # Without validation, a few rows still show whether the scores have run away.
+    check = fit.valid or fit.train.between(0, min(fit.train.n_queries, 8))
+    course = Course(network, encoding, tasks, params, n_epochs, Share.of(fit.train), Share.of(check))
+    progress, saved_at = _resumed(checkpoint), time.monotonic()
     try:
-        with _threads(fit, params, network):
-            while progress.n_epochs < min(n_epochs, progress.n_kept + (params.patience or 1)):
-                descent.run_epoch(progress.n_epochs)
-                # Without validation, a few rows still show whether the scores have run away.
-                scores = descent.score(fit.valid or fit.train.take(np.arange(fit.train.n_queries) < 8))
-                history = [*progress.history, tasks.validate(scores)] if tasks.validate else []
-                n_epochs_run = progress.n_epochs + 1
-                n_kept = params.best_round(history) if history else n_epochs_run
-                best = descent.averaged_weights.clone() if n_kept == n_epochs_run else progress.best
-                state = descent.state() if checkpoint else None
-                progress = _Progress(n_epochs_run, n_kept, history, best, state)
-                fit.options.progress(1)
+        with closing(_epochs(course, progress, fit.options)) as epochs:
+            for newer in epochs:
+                n_new, progress = newer.n_epochs - progress.n_epochs, newer
+                fit.options.progress(n_new)
                 if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
                     _save(progress, checkpoint)
                     saved_at = time.monotonic()
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, WorkerError):
         _save(progress, checkpoint)
         raise
     except DivergedError:
@@ -153,33 +129,28 @@ def _descend(
             2,
         )
         progress.diverged = True
-    if tasks.mixer and progress.history:
-        tasks.mixer.check_held(max(progress.history))
-    assert progress.best is not None
-    descent.averaged_weights.copy_(progress.best)
-    return descent.averaged, progress, tasks.balancer.weights
+        course.check_held(progress)
+    assert progress.best is not None and progress.descent is not None
+    network.cpu().flatten().copy_(progress.best)
+    tasks.balancer.state[:] = progress.descent["balancer"]
+    return network, progress, tasks.balancer.weights
 
 
-@contextmanager
-def _threads(fit: Fit, params: NetworkParams, network: Network) -> Iterator[None]:
-    before, wanted = torch.get_num_threads(), fit.options.n_jobs
-    if wanted is None or wanted < 1:
-        n_rows = fit.train.sizes.mean() * (params.batch_queries or 1)
-        wanted = 1 + int(n_rows * sum(each.numel() for each in network.parameters()) / _WORK_PER_THREAD)
-    torch.set_num_threads(min(wanted, usable_cpus()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+def _epochs(course: Course, progress: Progress, options: RunOptions) -> Generator[Progress, None, None]:
+    if options.workers is None:
+        return run_epochs(course, progress, options.n_jobs)
+    from rerank_trainer.distributed.descending import epochs_on
+
+    return epochs_on(options.workers, course, progress)
 
 
-def _save(progress: _Progress, checkpoint: Path | None) -> None:
+def _save(progress: Progress, checkpoint: Path | None) -> None:
     if checkpoint and progress.n_epochs:
         with replacing(checkpoint / "state.pt") as draft:
             torch.save(asdict(progress), draft)
 
 
-def _resumed(checkpoint: Path | None) -> _Progress:
+def _resumed(checkpoint: Path | None) -> Progress:
     if checkpoint is None or not (checkpoint / "state.pt").exists():
-        return _Progress()
-    return _Progress(**torch.load(checkpoint / "state.pt", map_location="cpu", weights_only=True))
+        return Progress()
+    return Progress(**torch.load(checkpoint / "state.pt", map_location="cpu", weights_only=True))

@@ -7,6 +7,7 @@ import numpy as np
 from rerank_server.core.errors import RerankError
 from rerank_server.core.networks.encoding import LARGEST, MISSING, Encoding, pad
 from rerank_trainer.datasets.dataset import RankingDataset
+from rerank_trainer.datasets.stored import sampled_rows
 from rerank_trainer.neural.params import Transform
 
 SAMPLE_ROWS, MOST_CATEGORIES, FEWEST_ROWS_OF_A_CATEGORY = 50_000, 64, 5
@@ -16,8 +17,8 @@ _LAYOUTS = {"quantile": (1, 16), "piecewise": (4, 4), "log1p": (1, 1), "standard
 
 def fit_encoding(train: RankingDataset, transform: Transform) -> Encoding:
     """Give each input a mean of 0 and a deviation of 1. Values past the known range count as its end."""
-    rows = np.random.default_rng(0).choice(train.n_rows, min(train.n_rows, SAMPLE_ROWS), replace=False)
-    sample, n_features = train.features[np.sort(rows)], len(train.feature_names)
+    sample = np.asarray(train.features[sampled_rows(train.n_rows, SAMPLE_ROWS)])
+    n_features = len(train.feature_names)
     (n_groups, n_ramps), flags = _LAYOUTS[transform], []
     knots, typical = (
         np.zeros((n_groups * n_ramps, 2, pad(n_features)), np.float32),

@@ -1,10 +1,12 @@
 """Computes an index's document vectors ahead of any search."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from rerank_server.config import Config
 from rerank_server.core.cpus import usable_cpus
@@ -18,6 +20,10 @@ from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.documents import fetch_texts
 from rerank_trainer.cluster.scan import scan
 
+if TYPE_CHECKING:
+    from rerank_trainer.distributed.text_shards import TextShards
+    from rerank_trainer.distributed.workers import Workers
+
 _TEXTS_PER_TASK = 64
 
 ProgressBar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
@@ -28,7 +34,9 @@ class Counts(NamedTuple):
     n_embedded: int
 
 
-def embed_index(config: Config, progress_bar: ProgressBar) -> dict[Path, Counts]:
+def embed_index(
+    config: Config, progress_bar: ProgressBar, workers: "Workers | None" = None
+) -> dict[Path, Counts]:
     """Write each `vectors` file of the config. Settings that name one file share it."""
     readers: dict[Path, list[Matcher]] = {}
     for section, entries in (("features", config.features), ("models", config.models)):
@@ -45,7 +53,12 @@ def embed_index(config: Config, progress_bar: ProgressBar) -> dict[Path, Counts]
     doc_ids = [hit["_id"] for hit in scan(cluster, cluster.index, {"_source": False})]
     for path, matchers in readers.items():
         texts = [text for each in matchers for text in fetch_texts(cluster, each.text, doc_ids).values()]
-        written[path] = write_embedded(matchers[0], texts, path, progress_bar)
+        shards = None
+        if workers:
+            from rerank_trainer.distributed.text_shards import TextShards
+
+            shards = TextShards(workers, matchers[0], config.path.parent, path)
+        written[path] = write_embedded(matchers[0], texts, path, progress_bar, shards)
     return written
 
 
@@ -59,21 +72,37 @@ def _check(path: Path, matcher: Matcher, sharing: list[Matcher]) -> None:
         raise RerankError(f"{path} holds something other than vectors. Remove it, or name another file.")
 
 
-def write_embedded(matcher: Matcher, texts: list[str], path: Path, progress_bar: ProgressBar) -> Counts:
-    by_key, encoder, vectors = {content_key(text): text for text in texts if text}, matcher.encoder, {}
+def write_embedded(
+    matcher: Matcher,
+    texts: list[str],
+    path: Path,
+    progress_bar: ProgressBar,
+    shards: "TextShards | None" = None,
+) -> Counts:
+    by_key, known = {content_key(text): text for text in texts if text}, shards.kept() if shards else {}
     with suppress(RerankError):  # absent, or another model's: everything is embedded
-        known = read_vectors(path, matcher.model_version, len(encoder.embed_query("a")))
-        vectors = {key: known[key] for key in by_key if key in known}
-    new = [key for key in by_key if key not in vectors]
-    tasks = [new[first : first + _TEXTS_PER_TASK] for first in range(0, len(new), _TEXTS_PER_TASK)]
-    pool = ThreadPoolExecutor(usable_cpus())
+        known |= read_vectors(path, matcher.model_version, len(matcher.encoder.embed_query("a")))
+    vectors = {key: known[key] for key in by_key if key in known}
+    new = {key: text for key, text in by_key.items() if key not in vectors}
+    with progress_bar(f"Embedding for {path.name}", len(new)) as advance:
+        for found in shards.embed(new) if shards else embed_here(matcher, new, usable_cpus()):
+            vectors |= found
+            advance(len(found))
+    write_vectors(path, vectors, matcher.model_version)
+    if shards:
+        shards.forget()
+    return Counts(len(vectors), len(new))
+
+
+def embed_here(
+    matcher: Matcher, texts: Mapping[bytes, str], n_threads: int
+) -> Iterator[dict[bytes, np.ndarray]]:
+    """Yield the vectors by key, some at a time."""
+    keys, pool = list(texts), ThreadPoolExecutor(n_threads)
+    tasks = [keys[first : first + _TEXTS_PER_TASK] for first in range(0, len(keys), _TEXTS_PER_TASK)]
     try:
-        with progress_bar(f"Embedding for {path.name}", len(new)) as advance:
-            results = pool.map(lambda keys: encoder.embed_documents([by_key[key] for key in keys]), tasks)
-            for keys, found in zip(tasks, results, strict=True):
-                vectors.update(zip(keys, found, strict=True))
-                advance(len(keys))
+        results = pool.map(lambda own: matcher.encoder.embed_documents([texts[key] for key in own]), tasks)
+        for own, found in zip(tasks, results, strict=True):
+            yield dict(zip(own, found, strict=True))
     finally:
         pool.shutdown(cancel_futures=True)
-    write_vectors(path, vectors, matcher.model_version)
-    return Counts(len(vectors), len(new))

@@ -5,6 +5,7 @@ import numpy as np
 from rerank_server.core.errors import RerankError, suggest
 from rerank_trainer.datasets.dataset import LABEL_PREFIX, RankingDataset
 from rerank_trainer.datasets.gains import Gain, choose_gain
+from rerank_trainer.datasets.stored import column_of
 from rerank_trainer.tradeoffs.settings import RELEVANCE
 
 
@@ -18,16 +19,19 @@ def labels_named(dataset: RankingDataset, name: str) -> np.ndarray:
         return dataset.further_labels[key]
     if name == RELEVANCE:
         return dataset.labels
-    columns = dict(zip(dataset.feature_names, dataset.features.T, strict=True))
+    columns = {feature: at for at, feature in enumerate(dataset.feature_names)}
     definitions = dataset.provenance.get("features", {})
     ages = [feature for feature in columns if "age" in (definitions.get(feature) or ())]
     if name in columns and name not in dataset.categorical:
-        return _share_below(columns[name], dataset)
+        return _share_below(column_of(dataset.features, columns[name]), dataset)
     if name == "freshness" and ages:
-        return _share_below(-columns[ages[0]], dataset)
+        return _share_below(-column_of(dataset.features, columns[ages[0]]), dataset)
     if name == "diversity" and dataset.categorical:
         rarities = np.ma.masked_invalid(
-            [_share_unlike(columns[each], dataset) for each in dataset.categorical]
+            [
+                _share_unlike(column_of(dataset.features, columns[each]), dataset)
+                for each in dataset.categorical
+            ]
         )
         return rarities.mean(axis=0).filled(np.nan)
     source = {"freshness": ", or an `age` feature", "diversity": ", or a categorical feature"}.get(name, "")
