@@ -37,6 +37,16 @@ from rerank_trainer.neural.share import Share
 _POLL_SECONDS = 0.2
 
 
+class _Trainer(DataParallelTrainer):
+    """Has no backend, since the workers join a `Collective` of their own."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        # This one asks the dashboard whether the run is alive, and without one delays the end by 12 seconds.
+        # Ray frees the run's places when the command ends in any case.
+        callbacks = super()._create_default_callbacks()
+        return [each for each in callbacks if type(each).__name__ != "PlacementGroupCleanerCallback"]
+
+
 def epochs_on(workers: Workers, course: Course, progress: Progress) -> Generator[Progress, None, None]:
     """Work like `run_epochs`, but pass over the epochs that end between two looks."""
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
@@ -81,7 +91,7 @@ def _trainer(workers: Workers, course: Course, mailbox: Any, folder: str) -> Dat
     )
     # As bytes, since the losses write to their arrays, and Ray's cannot be written.
     common = ray.put(cloudpickle.dumps(replace(course, train=nothing, check=nothing, params=params)))
-    return DataParallelTrainer(
+    return _Trainer(
         _work,
         train_loop_config={
             "course": common,
