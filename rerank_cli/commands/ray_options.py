@@ -1,7 +1,8 @@
 """The flags that spread a verb's work over Ray."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,14 +30,19 @@ class RayOptions:
     ray_address: str | None = None
     ray_timeout: Annotated[float, Parameter(validator=validators.Number(gt=0, lte=10**6))] = 120
 
-    def workers(self, n_threads: int | None = None) -> "AbstractContextManager[Workers | None]":
+    @contextmanager
+    def workers(self, n_threads: int | None = None) -> "Iterator[Workers | None]":
+        """Print results after the block. Inside it, stdout goes to stderr, since Ray reports losses there."""
         if self.ray_workers is None and self.ray_address is None:
-            return nullcontext()
+            yield None
+            return
         from rerank_trainer.distributed.connecting import ray_workers
 
-        return ray_workers(
+        found = ray_workers(
             self.ray_workers, self.ray_address, n_threads=n_threads, timeout_s=self.ray_timeout, note=note
         )
+        with redirect_stdout(sys.stderr), found as workers:
+            yield workers
 
 
 DEFAULT_RAY = RayOptions()
