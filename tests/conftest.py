@@ -17,7 +17,11 @@ def pytest_collection_modifyitems(items):
     """Tests that share nodes or exported models go to one parallel worker, and so does each file."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder in ("cluster", "text") else str(item.path)))
+        item.add_marker(
+            pytest.mark.xdist_group(
+                folder if folder in ("cluster", "distributed", "text") else str(item.path)
+            )
+        )
 
 
 @pytest.fixture(scope="session")
