@@ -54,6 +54,10 @@ bench: $(VENV)/.dev $(VENV)/.bench .venv-lleaves/.ready .venv-peers/.ready
 	$(BIN)/python -m benchmarks.experiment_live
 	$(BIN)/python -m benchmarks.replicas
 	$(BIN)/python -m benchmarks.replica_costs
+	$(BIN)/python -m benchmarks.ray_training speed --trees 12
+	$(BIN)/python -m benchmarks.ray_training memory --rows 2000000 --trees 2
+	$(BIN)/python -m benchmarks.ray_training kill
+	$(BIN)/python -m benchmarks.streaming --cases trial
 ifdef DATA
 	$(BIN)/python -m benchmarks.quality --data $(DATA)
 	$(BIN)/python -m benchmarks.methods --data $(DATA)

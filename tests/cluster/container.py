@@ -23,7 +23,7 @@ from rerank_cli.local.toolchain import OPENSEARCH_VERSION
 from tests.cluster.nodes import QUICK_START
 
 IMAGE_VARIABLE = "RERANK_TEST_IMAGE"
-JVM_OPTIONS = ("-Xms1g", "-Xmx1g", "-XX:-AlwaysPreTouch", "-XX:-UseG1GC", "-XX:+UseParallelGC", *QUICK_START)
+JVM_OPTIONS = ("-Xms1g", "-Xmx1g", "-XX:-AlwaysPreTouch", *QUICK_START)
 
 
 class ContainerNode(NamedTuple):
