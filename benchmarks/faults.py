@@ -360,7 +360,7 @@ def main() -> None:
     parser.add_argument(
         "--disk",
         type=Path,
-        help="a small, empty file system to fill; without it, a file size limit stands in",
+        help="an empty file system of about 200 MB to fill; without it, a file size limit stands in",
     )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, local_opensearch() as node:

@@ -12,7 +12,7 @@ from benchmarks.scoring import prepare
 from benchmarks.servers import SERVE, started
 from rerank_server.core.model_store import load_trees, save_model
 
-N_RUNS = 9
+N_RUNS = 5
 
 
 def help_seconds() -> float:

@@ -28,10 +28,15 @@ def load(back_end: str, name: str, work: Path):
     if options:
         folder = work / back_end
         if not folder.exists():
-            exported = library.CrossEncoder(name, backend=options["backend"], model_kwargs={"export": True})
+            exported = library.CrossEncoder(name, backend="onnx", model_kwargs={"export": True})
             exported.save_pretrained(str(folder))
             if back_end == "onnx-int8":
                 library.export_dynamic_quantized_onnx_model(exported, "avx512_vnni", str(folder))
+            if back_end == "openvino":  # its own exporter needs a part of torch that is gone
+                import openvino
+
+                converted = openvino.convert_model(folder / "onnx" / "model.onnx")
+                openvino.save_model(converted, folder / "openvino" / "openvino_model.xml", False)
         name = str(folder)
         if back_end == "onnx-int8":
             options["model_kwargs"]["file_name"] = "onnx/model_qint8_avx512_vnni.onnx"

@@ -1,55 +1,66 @@
-"""The verbs of `rerank`. Each imports its heavy libraries only when it runs, so that `--help` is quick."""
+"""The verbs of `rerank`. Each is imported only when it runs, and so are its heavy libraries."""
 
 import os
 import signal
 import sys
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from cyclopts import App
+if TYPE_CHECKING:
+    from cyclopts import App
 
-from rerank_cli.commands.check import check
-from rerank_cli.commands.demo import demo
-from rerank_cli.commands.deploy import deploy
-from rerank_cli.commands.evaluate import evaluate
-from rerank_cli.commands.experiment import experiment_app
-from rerank_cli.commands.features import features
-from rerank_cli.commands.init import init
-from rerank_cli.commands.judgments import judgments_app
-from rerank_cli.commands.model import model_app
-from rerank_cli.commands.plugin import plugin_app
-from rerank_cli.commands.search import search
-from rerank_cli.commands.serve import serve
-from rerank_cli.commands.text import text_app
-from rerank_cli.commands.train import train
-from rerank_cli.commands.tune import tune
-from rerank_cli.output import note
-from rerank_server.core.errors import RerankError
+ABOUT = "Learning to rank for OpenSearch."
+VERBS = {
+    "demo": ("demo:demo", "Run the whole job on a local OpenSearch."),
+    "init": ("init:init", "Write a first rerank.yaml from an index."),
+    "judgments": ("judgments:judgments_app", "Inspect and convert judgments, or make them from clicks."),
+    "features": ("features:features", "Log the judged documents' features to a file."),
+    "train": ("train:train", "Train a ranker, and measure it on held-out queries."),
+    "tune": ("tune:tune", "Search for the best settings."),
+    "evaluate": ("evaluate:evaluate", "Compare models with the first stage."),
+    "text": ("text:text_app", "Export, fine-tune and distil text models."),
+    "model": ("model:model_app", "Inspect and exchange models."),
+    "search": ("search:search", "Try a query, with the rankers side by side."),
+    "plugin": ("plugin:plugin_app", "Build the OpenSearch plugin."),
+    "serve": ("serve:serve", "Serve models over gRPC and HTTP."),
+    "deploy": ("deploy:deploy", "Put the config and its models live, or roll back."),
+    "check": ("check:check", "Test each link from the config to a live score."),
+    "experiment": ("experiment:experiment_app", "Read a live experiment, or rehearse one."),
+}
 
-app = App(name="rerank", help="Learning to rank for OpenSearch.", help_format="plaintext")
-VERBS: tuple[Callable[..., None], ...] = (
-    demo,
-    init,
-    features,
-    train,
-    tune,
-    evaluate,
-    search,
-    serve,
-    deploy,
-    check,
-)
-for position, verb in enumerate(VERBS):
-    app.command(verb, sort_key=position)
-for group in (experiment_app, judgments_app, model_app, plugin_app, text_app):
-    app.command(group)
-app.register_install_completion_command()
+
+def create_app() -> "App":
+    from cyclopts import App
+
+    app = App(name="rerank", help=ABOUT, help_format="plaintext", version=_version)
+    for name, (place, _) in VERBS.items():
+        app.command(f"rerank_cli.commands.{place}", name=name)
+    app.register_install_completion_command()
+    return app
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("rerank-server")
+
+
+def _overview() -> str:
+    """Loading the parser would take ten times as long as printing this."""
+    verbs = "\n".join(f"  {name:12}{summary}" for name, (_, summary) in VERBS.items())
+    more = "`rerank COMMAND --help` lists a command's options. See also --version and --install-completion."
+    return f"Usage: rerank COMMAND\n\n{ABOUT}\n\n{verbs}\n\n{more}"
 
 
 def main() -> None:
+    if sys.argv[1:] in ([], ["--help"], ["-h"]):
+        return print(_overview())
+    from rerank_cli.output import note
+    from rerank_server.core.errors import RerankError
+
     # SIGTERM unwinds like Ctrl-C, so that both stop child processes and leave no half-written file.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        app()
+        create_app()()
     except RerankError as error:
         note(f"Error: {error}")
         sys.exit(1)

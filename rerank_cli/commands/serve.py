@@ -1,5 +1,6 @@
 """`rerank serve`."""
 
+import gc
 import os
 import signal
 import threading
@@ -71,6 +72,7 @@ def serve(
         workers: Processes that share the ports; by default 1.
         threads: How many requests a worker scores at once; by default 4.
     """
+    gc.disable()  # imports leave little garbage, and looking for it delays the start
     from rerank_server.core.shelf import Shelf
     from rerank_server.transport.access import check_exposure
     from rerank_server.transport.logs import log_as_json
@@ -97,15 +99,17 @@ def serve(
     check_exposure(plan.settings)
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    server: Any
     if plan.settings.workers > 1:
         from rerank_server.transport.supervisor import Supervisor
 
-        server = Supervisor(plan)
+        start: Any = Supervisor
     else:
         from rerank_server.transport.worker import Worker
 
-        server = Worker(plan)
+        start = Worker
+    gc.freeze()
+    gc.enable()
+    server = start(plan)
 
     def reload() -> None:
         with suppress(RerankError):  # the log has it

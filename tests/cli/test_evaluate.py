@@ -114,8 +114,9 @@ def test_cross_validation_measures_every_query_and_then_trains_on_all():
 
 def test_training_loads_no_heavy_library():
     script = (
-        "import sys; from rerank_cli.app import app\n"
-        "app('train --data train.txt --out again --test-share 0.2'.split(), result_action='return_value')\n"
+        "import sys; from rerank_cli.app import create_app\n"
+        "words = 'train --data train.txt --out again --test-share 0.2'.split()\n"
+        "create_app()(words, result_action='return_value')\n"
         "print([*{'scipy.special', 'sklearn', 'polars', 'optuna', 'jinja2'} & sys.modules.keys()])"
     )
     printed = subprocess.run(

@@ -68,8 +68,8 @@ def test_a_killed_search_resumes_and_ends_as_an_unbroken_one(monkeypatch):
     n_done = len(trials_of("killed"))
     n_trials = max(n_done + 2, 13)  # past Optuna's random start
     run_json(*TUNE, "--out", "unbroken", "--trials", n_trials)
-    validated, validate = [], tuning._validate
-    monkeypatch.setattr(tuning, "_validate", lambda *given: validated.append(1) or validate(*given))
+    validated, validate = set(), tuning._validate
+    monkeypatch.setattr(tuning, "_validate", lambda *given: validated.add(str(given[2])) or validate(*given))
     run_json(*TUNE, "--out", "killed", "--trials", n_trials)
     assert trials_of("killed") == trials_of("unbroken")
     assert 0 < len(validated) <= n_trials - n_done

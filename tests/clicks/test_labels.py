@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from rerank_cli.app import app
+from rerank_cli.app import create_app
 from rerank_server.core.errors import RerankError
 from rerank_trainer.clicks import impressions
 from rerank_trainer.clicks.position_bias import estimate_bias
@@ -77,12 +77,12 @@ def test_the_command_writes_judgments_that_are_read_with_no_flag(tmp_path, capsy
     log = [*shop_log(), event("add_to_cart", "s0", "a"), event("hover", "s0", "a")]
     expected = labels_of(tmp_path, log).table
     command = ["judgments", "from-clicks", str(tmp_path / "log.json"), "--out", str(tmp_path / name)]
-    app([*command, "--json"], result_action="return_value")
+    create_app()([*command, "--json"], result_action="return_value")
     summary = json.loads(capsys.readouterr().out)
     assert (summary["n_read"], summary["n_used"], summary["n_judgments"]) == (len(log), len(log) - 1, 15)
     columns = ["query", "doc_id", "grade"] + ["weight"] * (name != "out.json")
     assert read_judgments([tmp_path / name]).table[columns].equals(expected[columns])
-    app(command, result_action="return_value")
+    create_app()(command, result_action="return_value")
     printed = capsys.readouterr()
     assert "Examination" in printed.out
     assert f'"hover" gives no label ({tmp_path}/log.json, line {len(log)})' in printed.err
@@ -91,7 +91,7 @@ def test_the_command_writes_judgments_that_are_read_with_no_flag(tmp_path, capsy
 def test_the_log_is_not_overwritten(tmp_path):
     (path := tmp_path / "log.json").write_text(json_lines(shop_log(5)))
     with pytest.raises(RerankError, match="one of the files to read"):
-        app(["judgments", "from-clicks", str(path), "--out", str(path)])
+        create_app()(["judgments", "from-clicks", str(path), "--out", str(path)])
 
 
 def test_votes_equal_a_naive_count_over_many_parts(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import json
 import pytest
 from opensearchpy import helpers
 
-from rerank_cli.app import app
+from rerank_cli.app import create_app
 from rerank_server.config import load_config
 from rerank_server.core.errors import RerankError
 from rerank_trainer.cluster.connection import Cluster
@@ -47,7 +47,9 @@ def config(opensearch, tmp_path_factory):
 @pytest.fixture
 def run(config, capsys):
     def run(*words):
-        app(["judgments", *map(str, words), "--config", str(config), "--json"], result_action="return_value")
+        create_app()(
+            ["judgments", *map(str, words), "--config", str(config), "--json"], result_action="return_value"
+        )
         return json.loads(capsys.readouterr().out)
 
     return run

@@ -13,7 +13,7 @@ import pytest
 
 import rerank_server
 import rerank_trainer
-from rerank_cli.app import app
+from rerank_cli.app import create_app
 from tests.cluster.shop_index import make_shop
 
 ROOT = Path(__file__).parents[2]
@@ -97,6 +97,7 @@ def test_every_link_leads_somewhere(path):
 
 def test_the_reference_names_every_command_and_public_name():
     text = (ROOT / "docs" / "reference.md").read_text("utf-8")
+    app = create_app()
     for verb in (name for name in app if not name.startswith("-")):
         (row,) = (line for line in text.splitlines() if f"`rerank {verb}`" in line)
         assert all(f"`{name}`" in row for name in app[verb] if not name.startswith("-")), verb

@@ -4,14 +4,14 @@ import io
 import json
 from contextlib import redirect_stdout
 
-from rerank_cli.app import app
+from rerank_cli.app import create_app
 
 
 def run(*words):
     """Return the exit code and what was printed."""
     with redirect_stdout(io.StringIO()) as printed:
         try:
-            app(list(map(str, words)))
+            create_app()(list(map(str, words)))
             code = 0
         except SystemExit as stop:
             code = stop.code
