@@ -94,7 +94,8 @@ def test_ctrl_c_leaves_a_checkpoint_and_no_model(folder, tmp_path):
 @pytest.mark.parametrize(
     "args, unwanted",
     [
-        (["--help"], "numba numpy polars"),
+        (["--help"], "cyclopts numba numpy polars"),
+        (["train", "--help"], "numba numpy polars torch"),
         (["train", "--data", "train.txt", "--out", "ltr"], "sklearn polars scipy.stats"),
     ],
 )
@@ -108,7 +109,7 @@ def test_commands_load_only_what_they_need(folder, tmp_path, args, unwanted):
         check=True,
     )
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "cyclopts" in loaded and not loaded & set(unwanted.split())
+    assert "rerank_cli" in loaded and not loaded & set(unwanted.split())
 
 
 @pytest.mark.parametrize("n_features", [5, 7])
