@@ -1,7 +1,9 @@
 """What every event store must do: each test runs on SQLite and on OpenSearch."""
 
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -10,7 +12,7 @@ from opensearchpy import OpenSearch
 from rerank_server.config import load_config
 from rerank_server.core.events import Event
 from rerank_server.core.settings import DAY_MS
-from rerank_server.experiments.replicas import records
+from rerank_server.experiments.replicas import indexes, records
 from rerank_server.experiments.store import Impression, Loss, Only
 from tests.evaluation.in_process import run_json
 from tests.experiments.world import (
@@ -138,6 +140,27 @@ def test_of_writers_that_start_together_one_replaces_each_revision_and_all_get_o
     assert store.known_snapshot("other") == store.snapshot("other") == (0, b"")
     assert store.snapshot("a/名 n") == store.known_snapshot("a/名 n") == (40, b"\xff" * 40)
     assert not store.publish("a/名 n", b"", 0) and not store.publish("a/名 n", b"", 39)
+
+
+@pytest.mark.parametrize("events", ["opensearch"], indirect=True)
+def test_a_read_waits_for_an_index_that_another_replica_has_just_made(open_store, events, monkeypatch):
+    client, name = OpenSearch(events["store"]["url"], timeout=60), f"{events['store']['index']}_state"
+    held_back = "index.routing.allocation.require._name"
+    body = {
+        "settings": {held_back: "no node"},
+        "mappings": {"_meta": {"rerank_log_format": 1}},
+        "aliases": {name: {}},
+    }
+    client.indices.create(index=f"{name}-1", body=body, params={"wait_for_active_shards": 0})
+    pauses = []
+
+    def let_it_start(seconds):
+        pauses.append(seconds)
+        client.indices.put_settings(index=name, body={held_back: None})
+        client.cluster.health(index=name, params={"wait_for_active_shards": 1})
+
+    monkeypatch.setattr(indexes, "time", SimpleNamespace(monotonic=time.monotonic, sleep=let_it_start))
+    assert open_store().snapshot("policy") == (0, b"") and pauses
 
 
 def test_workers_share_feedback_a_policy_a_report_and_judgments(tmp_path, events):

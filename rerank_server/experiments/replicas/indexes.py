@@ -4,7 +4,9 @@ Every write names an alias that it requires, so the cluster never makes up an in
 """
 
 import re
+import time
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -15,6 +17,8 @@ from rerank_server.experiments.store import FORMAT_VERSION, StoreError, Unreacha
 
 TIMEOUT_SECONDS = 5
 WHOLE_SEARCH: dict[str, Any] = {"search_pipeline": "_none", "allow_partial_search_results": "false"}
+# An index is visible a moment before its shards serve, as when another replica has just made it.
+_SHARD_START_SECONDS, _PAUSE_SECONDS = 3, 0.05
 _MARK = "rerank_log_format"
 
 
@@ -44,10 +48,10 @@ class Indexes:
         """Return the reply as `schema`, or the status if it is an `allowed` one. Bytes are JSON Lines."""
         headers = {"content-type": "application/x-ndjson"} if isinstance(body, bytes) else None
         content = body if body is None or headers else msgspec.json.encode(body)
+        send = partial(self._http.perform_request, method, path, params, content, timeout_s, allowed, headers)
+        is_read = method == "GET" or path.endswith("/_search")  # the engine lets a write wait by itself
         try:
-            status, _, text = self._http.perform_request(
-                method, path, params, content, timeout_s, allowed, headers
-            )
+            status, _, text = _once_started(send, min(timeout_s, _SHARD_START_SECONDS)) if is_read else send()
             return status if status in allowed else msgspec.json.decode(text, type=schema)
         except exceptions.SSLError as error:
             raise self.failure(f"TLS failed: {str(error.info)[:200]}") from None
@@ -110,3 +114,14 @@ class Indexes:
 
     def close(self) -> None:
         self._http.close()
+
+
+def _once_started(read: Callable[[], Any], seconds: float) -> Any:
+    end = time.monotonic() + seconds
+    while True:
+        try:
+            return read()
+        except exceptions.TransportError as error:
+            if error.status_code != 503 or time.monotonic() + _PAUSE_SECONDS > end:
+                raise
+        time.sleep(_PAUSE_SECONDS)
