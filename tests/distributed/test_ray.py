@@ -103,6 +103,7 @@ def test_ray_train_gives_the_network_of_one_machine(cluster):
 
 
 def test_losing_a_node_for_good_keeps_a_checkpoint_that_one_machine_finishes(cluster, monkeypatch):
+    from rerank_trainer.distributed.workers import Workers
     from rerank_trainer.lambdamart.lesson import Lesson
 
     common = ("train", *DATA, "--valid", "valid.parquet", "--stream", "--n-estimators", 30)
@@ -112,11 +113,14 @@ def test_losing_a_node_for_good_keeps_a_checkpoint_that_one_machine_finishes(clu
         n_grown.append(len(grown.n_nodes))
         if sum(n_grown) > 1 and cluster.worker_nodes:
             cluster.remove_node(next(iter(cluster.worker_nodes)))
+            # Only from now on, since on a busy machine finding room at the start takes longer than this.
+            hurried = property(lambda workers: vars(workers)["timeout_s"] / 100)
+            monkeypatch.setattr(Workers, "timeout_s", hurried, raising=False)
         return trees_of(lesson, grown, categories)
 
     monkeypatch.setattr(Lesson, "trees_of", watched)
-    with pytest.raises(RerankError, match=r"no room for 2 workers.* resumes from .*m\.checkpoint"):
-        run(*common, "--out", "m", "--ray-workers", 2, "--ray-timeout", 1)
+    with pytest.raises(RerankError, match=r"After 1 s,.* no room for 2 workers.* resumes from .*m\.checkpoint"):
+        run(*common, "--out", "m", "--ray-workers", 2, "--ray-timeout", 100)
     assert 0 < sum(n_grown) < 30
     run_json(*common, "--out", "m")
     assert sum(n_grown) == 30

@@ -70,7 +70,7 @@ class Workers:
 
     def no_room(self) -> WorkerError:
         return WorkerError(
-            f"After {self.timeout_s:g} seconds, the Ray cluster has no room for {self.n_workers} workers of "
+            f"After {self.timeout_s:g} s, the Ray cluster has no room for {self.n_workers} workers of "
             f"{self.n_threads} CPU each. It has {ray.cluster_resources().get('CPU', 0):g} CPU in all. "
             "Add nodes, lower --ray-workers or --threads, or raise --ray-timeout."
         )
