@@ -74,6 +74,9 @@ def grpc_listening(service: Service, reload: Reload | None = None) -> Iterator[s
     options = {
         "grpc.so_reuseport": int(settings.workers > 1),
         "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+        # gRPC's core holds back its own refusals, as of a message that is too large, by up to a second.
+        "grpc.http.tarpit_min_duration_ms": 1,
+        "grpc.http.tarpit_max_duration_ms": 10,
         # If calls come faster than Python can even refuse them, gRPC's core cancels those past this backlog.
         "grpc.server.max_pending_requests": backlog,
         "grpc.server.max_pending_requests_hard_limit": 2 * backlog,
