@@ -46,8 +46,12 @@ TREES = (
     "--min-samples-leaf 200 --max-features 0.3"
 )
 UNCONSTRAINED = ("year", "budget", "votes", "rating", "popularity", "query_terms", "title_terms")
-# Only judged documents are ranked here, so random negatives would teach little.
-TUNING = "--learning-rate 7e-5 --n-negatives 9 --hard-share 1 --refresh-every 0 --frozen-layers 1"
+# Only judged documents are ranked here, so random negatives would teach little. The folds keep a film's
+# queries together, or a twin would know the answers to the queries that it scores for the trees.
+TUNING = (
+    "--learning-rate 7e-5 --n-negatives 9 --hard-share 1 --refresh-every 0 --frozen-layers 1 "
+    "--folds 2 --split-by group"
+)
 N_DISTILLED = {"train": 1500, "validation": 200, "test": 1000}
 
 
@@ -58,20 +62,16 @@ def write_parts(folder: Path, work: Path) -> None:
     split = pl.read_csv(folder / "split.tsv", separator="\t")
     table, part = judgments.join(split, on="query_id", maintain_order="left"), pl.col("split")
     table.write_csv(work / "all.csv")
-    for name, chosen in {
-        "learn": part != "test",
-        "valid": part == "validation",
-        "test": part == "test",
-    }.items():
+    for name, chosen in {"learn": part != "test", "test": part == "test"}.items():
         table.filter(chosen).drop("split").write_csv(work / f"{name}.csv")
     sample = pl.concat([split.filter(part == name).sample(n, seed=0) for name, n in N_DISTILLED.items()])
     table.join(sample, on="query_id", how="semi", maintain_order="left").write_csv(work / "sample.csv")
 
 
-def stack(project: Project, name: str, features: dict[str, Any], judgments: str) -> dict[str, float]:
+def stack(project: Project, name: str, features: dict[str, Any]) -> dict[str, float]:
     project.configure(features=features, models={name: name})
     project.run("text", "embed")
-    project.run_once(f"{name}.parquet", "features", "--judgments", judgments)
+    project.run_once(f"{name}.parquet", "features", "--judgments", "learn.csv")
     monotone = ",".join(f"{each}=1" for each in features if each not in UNCONSTRAINED)
     project.run(
         "train", "--data", f"{name}.parquet", "--test-share", 0, "--monotone", monotone, *TREES.split()
@@ -99,20 +99,16 @@ def tune(project: Project) -> None:
 
 def measure(project: Project, part: str, lexical: dict[str, Any]) -> dict[str, float]:
     if part == "pretrained":
-        return stack(project, part, lexical | COSINES, "learn.csv")
+        return stack(project, part, lexical | COSINES)
     if part == "dssm":
         trained = project.run(
             "text", "train", "--judgments", "all.csv", "--base", "dssm", "--fields", "title", "--out", "dssm"
         )
         return ndcgs(trained["metrics"]["test"])
     tune(project)
-    if part == "tuned":  # the cross-encoder has had the training part, so the trees get the validation part
-        return stack(
-            project,
-            part,
-            lexical | COSINES | {"cross": {"text_model": "cross", "fields": ["title"]}},
-            "valid.csv",
-        )
+    if part == "tuned":
+        cross = {"text_model": "cross", "fields": ["title"]}
+        return stack(project, part, lexical | COSINES | {"cross": cross})
     project.configure(features=lexical, models={})
     found = {}
     for name, student in {"bi-encoder": MINILM, "trees": "trees"}.items():

@@ -119,7 +119,9 @@ def test_losing_a_node_for_good_keeps_a_checkpoint_that_one_machine_finishes(clu
         return trees_of(lesson, grown, categories)
 
     monkeypatch.setattr(Lesson, "trees_of", watched)
-    with pytest.raises(RerankError, match=r"After 1 s,.* no room for 2 workers.* resumes from .*m\.checkpoint"):
+    with pytest.raises(
+        RerankError, match=r"After 1 s,.* no room for 2 workers.* resumes from .*m\.checkpoint"
+    ):
         run(*common, "--out", "m", "--ray-workers", 2, "--ray-timeout", 100)
     assert 0 < sum(n_grown) < 30
     run_json(*common, "--out", "m")
