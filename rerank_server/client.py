@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 
 import grpc
 
-from rerank_server.api.v1.rerank_pb2 import ReloadRequest
+from rerank_server.api.v1.rerank_pb2 import ReloadRequest, SendEventsRequest
 from rerank_server.api.v1.rerank_pb2_grpc import AdminServiceStub, EventServiceStub, RerankServiceStub
+from rerank_server.core.document_fields import to_json
 from rerank_server.core.documents import build_request
 from rerank_server.core.errors import FeatureMismatchError, RerankError, UnknownModelError
-from rerank_server.core.events import read_events
-from rerank_server.core.limits import MAX_MESSAGE_BYTES
+from rerank_server.core.limits import MAX_MESSAGE_BYTES, PING_EVERY_MS
 from rerank_server.core.request import Ranking, RankRequest
-from rerank_server.core.wire import decode_ranking, encode_events, encode_request
+from rerank_server.core.wire import decode_ranking, encode_request
 
 _REFUSALS = {
     grpc.StatusCode.INVALID_ARGUMENT: RerankError,
@@ -34,7 +34,7 @@ class _Connection:
 
     Args:
         token: The server's `server.token`.
-        tls: True to trust the system's authorities, or a file of the ones to trust.
+        tls: True to trust the usual public authorities, or a file of the ones to trust.
         client_cert: The files of a certificate and its key, for mutual TLS.
     """
 
@@ -57,6 +57,12 @@ class _Connection:
             "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
             "grpc.max_reconnect_backoff_ms": 1000,  # the default grows to two minutes
             "grpc.use_local_subchannel_pool": 1,  # or a new client would inherit another's backoff
+            "grpc.enable_http_proxy": 0,  # a proxy for the web cannot reach a server on this network
+            # Without pings, a connection whose other end has vanished would be used for many minutes.
+            "grpc.keepalive_time_ms": PING_EVERY_MS,
+            "grpc.keepalive_timeout_ms": PING_EVERY_MS,
+            "grpc.http2.ping_timeout_ms": PING_EVERY_MS,
+            "grpc.http2.max_pings_without_data": 0,
         }
         if tls or client_cert:
             cert, key = client_cert or (None, None)
@@ -96,7 +102,7 @@ class Client(_Connection):
 
     def send_events(self, events: Sequence[Mapping[str, Any]]) -> None:
         """The same call as `Reranker.send_events`."""
-        with self._calling(self._events.SendEvents, encode_events(read_events(events))):
+        with self._calling(self._events.SendEvents, SendEventsRequest(events_json=to_json(events))):
             pass
 
     def reload(self) -> dict[str, str]:
@@ -127,7 +133,7 @@ class AsyncClient(_Connection):
             return decode_ranking(await call, request.ids)
 
     async def send_events(self, events: Sequence[Mapping[str, Any]]) -> None:
-        with self._calling(self._events.SendEvents, encode_events(read_events(events))) as call:
+        with self._calling(self._events.SendEvents, SendEventsRequest(events_json=to_json(events))) as call:
             await call
 
     async def close(self) -> None:

@@ -1,18 +1,20 @@
 """Builds a request from Python documents, for callers without the plugin."""
 
 import numbers
-import time
 from collections.abc import Iterable, Mapping
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
+from rerank_server.core.clock import now_ms
 from rerank_server.core.document_fields import DocumentFields
 from rerank_server.core.errors import RerankError
 from rerank_server.core.request import READY_MADE, RankRequest
 from rerank_server.core.tables import (
     N_CODES,
     as_matrix,
+    as_numbers,
     as_text,
     column_names,
     has_categorical_type,
@@ -64,15 +66,18 @@ def build_request(
         raise RerankError(f"The features need one row for each of the {len(documents)} documents.")
     scores = None
     if any("score" in document for document in documents):
-        scores = as_matrix({"score": [document.get("score") for document in documents]})[:, 0]
+        scores = as_numbers([document.get("score") for document in documents], 'Column "score"')
+        if scores.ndim != 1:
+            raise RerankError("A document's `score` must be one number.")
+    ids = [document.get("id", position) for position, document in enumerate(documents)]
     whole = documents
     if texts:
         whole = [{**each, **{path: texts[path][at] for path in texts}} for at, each in enumerate(documents)]
     with np.errstate(over="ignore"):
         return RankRequest(
             query=as_text(query),
-            ids=[as_text(document.get("id", position)) for position, document in enumerate(documents)],
-            time_ms=time.time_ns() // 10**6 if time_ms is None else int(time_ms),
+            ids=ids if set(map(type, ids)) == {str} and "".join(ids).isascii() else list(map(as_text, ids)),
+            time_ms=now_ms() if time_ms is None else int(time_ms),
             matrix=matrix.astype(np.float32, copy=False),
             columns=columns,
             fields=DocumentFields(whole),
@@ -111,14 +116,15 @@ def _ready_made(features: Any, n_documents: int) -> tuple[tuple[str, ...], np.nd
     """
     if (names := column_names(features)) is None:
         return (), np.empty((n_documents, 0)) if features is None else as_matrix(features), {}
-    texts = {READY_MADE + name: list(features[name]) for name in names if not _fits_float32(features[name])}
-    if columns := tuple(name for name in names if READY_MADE + name not in texts):
-        return columns, as_matrix(features, columns), texts
-    return (), np.empty((len(features[names[0]]), 0)), texts
+    arrays = {name: array for name in names if (array := _as_floats(features[name])) is not None}
+    texts = {READY_MADE + name: list(features[name]) for name in names if name not in arrays}
+    return tuple(arrays), as_matrix(arrays) if arrays else np.empty((len(features[names[0]]), 0)), texts
 
 
-def _fits_float32(column: Any) -> bool:
-    values = np.asarray(column)
-    if values.dtype.kind in "iu":  # large or negative ids may be categories
-        return bool(((values >= 0) & (values < N_CODES)).all())
-    return values.dtype.kind in "fb" and not has_categorical_type(column)
+def _as_floats(column: Any) -> np.ndarray | None:
+    """Return None unless float32 can stand for the values."""
+    if type(column) is list and set(map(type, column)) <= {float, NoneType}:
+        return np.array(column, np.float64)
+    if (values := np.asarray(column)).dtype.kind in "iu":  # large or negative ids may be categories
+        return values if ((values >= 0) & (values < N_CODES)).all() else None
+    return values if values.dtype.kind in "fb" and not has_categorical_type(column) else None

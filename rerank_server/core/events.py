@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -18,7 +18,7 @@ ACTIONS = {
     "purchase": ("purchase",),
     "dwell": ("dwell", "page_exit"),
 }
-_YEAR_2001_MS = 10**12
+_YEAR_2001_MS = 1e12
 
 
 class Event(msgspec.Struct, omit_defaults=True, gc=False):
@@ -30,6 +30,36 @@ class Event(msgspec.Struct, omit_defaults=True, gc=False):
     time_ms: int | None = None
     dwell_s: float | None = None
     ordinal: int | None = None
+
+
+if TYPE_CHECKING:
+    _Empty: TypeAlias = None
+else:  # what some languages write for an empty object
+    _Empty = Annotated[list, msgspec.Meta(max_length=0)] | Annotated[str, msgspec.Meta(max_length=0)] | None
+
+
+class _Object(msgspec.Struct, gc=False):
+    object_id: Any = None
+
+
+class _Position(msgspec.Struct, gc=False):
+    ordinal: Any = None
+
+
+class _Attributes(msgspec.Struct, gc=False):
+    object: _Object | _Empty = None
+    position: _Position | _Empty = None
+    dwell_time: Any = None
+
+
+class _Ubi(msgspec.Struct, gc=False):
+    action_name: Any = None
+    query_id: Any = None
+    timestamp: Any = None
+    event_attributes: _Attributes | _Empty = None
+
+
+_NO_ATTRIBUTES = _Attributes()
 
 
 class Fallback(NamedTuple):
@@ -68,32 +98,32 @@ def check_count(n_events: int) -> None:
 
 def read_event(document: Any) -> Event:
     """A time or number that cannot be read is absent: browsers write these, and the click still counts."""
-    if not isinstance(document, Mapping):
-        raise RerankError("expected an object with `action_name` and `query_id`.")
-    attributes = _object(document, "event_attributes")
-    ordinal = _object(attributes, "position").get("ordinal")
-    ordinal = _number(ordinal.get("index") if isinstance(ordinal, Mapping) else ordinal)  # UBI 1.0's object
-    if not (action := _text(document, "action_name").strip().lower()):
+    try:
+        event = msgspec.convert(document, _Ubi)
+    except msgspec.ValidationError as error:
+        if key := str(error).partition("`$")[2].rpartition(".")[2].rstrip("`"):
+            raise RerankError(f"`{key}` must be an object.") from None
+        raise RerankError("expected an object with `action_name` and `query_id`.") from None
+    if not (action := _text(event.action_name, "action_name").strip().lower()):
         raise RerankError('`action_name` is missing. Give one, such as "click".')
-    time_ms = parse_date(str(document.get("timestamp"))[:64])
+    attributes = event.event_attributes or _NO_ATTRIBUTES
+    time_ms = math.nan if event.timestamp is None else parse_date(str(event.timestamp)[:64])
+    if (ordinal := attributes.position.ordinal if attributes.position else None) is not None:
+        ordinal = _number(ordinal.get("index") if isinstance(ordinal, dict) else ordinal)  # UBI 1.0's object
     return Event(
         action,
-        _text(document, "query_id"),
-        _text(_object(attributes, "object"), "object_id"),
+        _text(event.query_id, "query_id"),
+        _text(attributes.object.object_id, "object_id") if attributes.object else "",
         int(time_ms) if _YEAR_2001_MS <= time_ms < 1000 * _YEAR_2001_MS else None,
-        _number(attributes.get("dwell_time")),
+        None if attributes.dwell_time is None else _number(attributes.dwell_time),
         None if ordinal is None else int(ordinal),
     )
 
 
-def _object(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    if not isinstance(value := parent.get(key) or {}, Mapping):
-        raise RerankError(f"`{key}` must be an object.")
-    return value
-
-
-def _text(parent: Mapping[str, Any], key: str) -> str:
-    if (value := parent.get(key)) is None:
+def _text(value: Any, key: str) -> str:
+    if type(value) is str and value.isascii() and len(value) <= MAX_ID_CHARACTERS:
+        return value
+    if value is None:
         return ""
     if isinstance(value, Mapping | list | bool) or len(text := str(value)) > MAX_ID_CHARACTERS:
         raise RerankError(f"`{key}` must be a text of at most {MAX_ID_CHARACTERS} characters.")
@@ -101,5 +131,5 @@ def _text(parent: Mapping[str, Any], key: str) -> str:
 
 
 def _number(value: Any) -> float | None:
-    number = math.nan if value is None else parse_number(str(value)[:64])
+    number = parse_number(str(value)[:64])
     return number if 0 <= number < 2**31 else None

@@ -10,6 +10,8 @@ MAX_JSON_DEPTH = 64
 MAX_QUERY_CHARACTERS = 100_000
 MAX_NAME_CHARACTERS = 1000
 MAX_CONTEXT_KEYS = 1000
+# A client may ask this often whether a silent connection still works.
+PING_EVERY_MS = 10_000
 
 
 class TooLargeError(RerankError):

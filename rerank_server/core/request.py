@@ -10,6 +10,8 @@ import numpy as np
 FieldKind = Literal["number", "date", "text"]
 # A field whose path is this and a feature's name holds that feature's values.
 READY_MADE = "@@"
+# A later page follows its first page for this long.
+SEARCH_MS = 30 * 60_000
 
 
 class FieldValues(NamedTuple):
@@ -17,6 +19,9 @@ class FieldValues(NamedTuple):
 
     counts: np.ndarray
     values: np.ndarray | list[str]
+
+
+Fields = Mapping[tuple[str, FieldKind], FieldValues]
 
 
 # Neither of the two big classes is frozen, which would make each take four times as long to build.
@@ -29,7 +34,7 @@ class RankRequest:
     time_ms: int
     matrix: np.ndarray
     columns: tuple[str, ...] = ()
-    fields: Mapping[tuple[str, FieldKind], FieldValues] = field(default_factory=dict)
+    fields: Fields = field(default_factory=dict)
     whole_documents: bool = False
     opensearch_majors: Sequence[int] = ()
     first_stage_scores: np.ndarray | None = None
@@ -46,6 +51,14 @@ class RankRequest:
     deadline: float = math.inf
     # What several features need, and so is worked out once. A changed copy starts without it.
     derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+
+class KeptScores(NamedTuple):
+    """A first page's scores for its whole window, as float32, and whether a deadline cut them short."""
+
+    values: bytes
+    notes: tuple[str, ...]
+    is_short: bool
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def as_matrix(table: Any, names: Sequence[str] = (), categorical: Collection[str
     The values of the named `categorical` columns become their codes.
     """
     if (present := column_names(table)) is None:
-        matrix = _numbers(table.toarray() if hasattr(table, "toarray") else table, "The features")
+        matrix = as_numbers(table.toarray() if hasattr(table, "toarray") else table, "The features")
         if matrix.shape == (0,):
             return matrix.reshape(0, len(names))
         if matrix.ndim != 2:
@@ -92,7 +92,7 @@ def as_matrix(table: Any, names: Sequence[str] = (), categorical: Collection[str
     if absent := [name for name in names if name not in present]:
         raise FeatureMismatchError(f'The input has no column "{absent[0]}". {suggest(absent[0], present)}')
     columns = [
-        _codes(table[name]) if name in categorical else _numbers(table[name], f'Column "{name}"')
+        _codes(table[name]) if name in categorical else as_numbers(table[name], f'Column "{name}"')
         for name in names or present
     ]
     if len({column.shape for column in columns}) > 1 or columns[0].ndim != 1:
@@ -107,7 +107,7 @@ def _codes(column: Any) -> np.ndarray:
     )
 
 
-def _numbers(values: Any, what: str) -> np.ndarray:
+def as_numbers(values: Any, what: str) -> np.ndarray:
     try:
         array = np.asarray(values)
         if array.dtype.kind in "Mm":

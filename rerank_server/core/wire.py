@@ -2,16 +2,18 @@
 
 import math
 import secrets
-import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from rerank_server.api.v1 import rerank_pb2 as pb
+from rerank_server.core.clock import now_ms
+from rerank_server.core.document_fields import DocumentFields, to_json
 from rerank_server.core.errors import RerankError
-from rerank_server.core.events import Event, Fallback, check_count, read_events
+from rerank_server.core.events import Fallback, check_count
 from rerank_server.core.limits import MAX_CANDIDATES, MAX_FEATURES, MAX_FIELDS, check_limit
-from rerank_server.core.request import Explanation, FieldKind, FieldValues, Ranking, RankRequest
+from rerank_server.core.request import Explanation, FieldKind, Fields, FieldValues, Ranking, RankRequest
 
 _THIS_WORKER = 1 + secrets.randbits(63)  # process ids repeat between containers
 _KINDS: dict[int, FieldKind] = {
@@ -21,28 +23,27 @@ _KINDS: dict[int, FieldKind] = {
 }
 
 
-def decode_request(message: pb.RerankRequest, deadline: float = math.inf) -> RankRequest:
-    """Check every length here, since kernels read these arrays without checks."""
-    n_candidates, names, fields, matrix = (
-        len(ids := message.ids),
-        message.columns,
-        message.fields,
-        message.matrix,
-    )
+def decode_request(
+    message: pb.RerankRequest, deadline: float = math.inf, documents: list[dict[str, Any]] | None = None
+) -> RankRequest:
+    """Check every length here, since kernels read these arrays without checks.
+
+    `documents` are the message's `documents_json`, which the caller has screened and parsed.
+    """
+    n_candidates, names, matrix = len(ids := message.ids), message.columns, message.matrix
     check_limit(n_candidates, MAX_CANDIDATES, "candidates")
     check_limit(len(names), MAX_FEATURES, "columns")
-    check_limit(len(fields), MAX_FIELDS, "fields")
     columns = tuple(names[:])  # a slice copies in one call
     width = len(columns) or len(matrix) // (4 * max(n_candidates, 1))
     scores = message.first_stage_scores
     return RankRequest(
         query=message.query,
         ids=ids,
-        time_ms=message.time_ms if message.HasField("time_ms") else time.time_ns() // 10**6,
+        time_ms=message.time_ms if message.HasField("time_ms") else now_ms(),
         matrix=_unpack("matrix", matrix, "<f4", n_candidates * width).reshape(n_candidates, width),
         columns=columns,
-        fields=dict(_decode_field(field, n_candidates) for field in fields) if fields else {},
-        whole_documents=message.whole_documents,
+        fields=_decode_fields(message.fields, documents, n_candidates),
+        whole_documents=documents is not None,
         opensearch_majors=message.opensearch_majors,
         first_stage_scores=_unpack("first_stage_scores", scores, "<f4", n_candidates) if scores else None,
         context=message.context,
@@ -56,6 +57,17 @@ def decode_request(message: pb.RerankRequest, deadline: float = math.inf) -> Ran
         explain=message.explain,
         deadline=deadline,
     )
+
+
+def _decode_fields(
+    fields: Sequence[pb.Field], documents: list[dict[str, Any]] | None, n_candidates: int
+) -> Fields:
+    if documents is None:
+        check_limit(n_fields := len(fields), MAX_FIELDS, "fields")
+        return dict(_decode_field(field, n_candidates) for field in fields) if n_fields else {}
+    if fields or len(documents) != n_candidates:
+        raise RerankError("With documents_json, a request needs one document for each id, and no fields.")
+    return DocumentFields(documents)
 
 
 def _decode_field(field: pb.Field, n_candidates: int) -> tuple[tuple[str, FieldKind], FieldValues]:
@@ -90,7 +102,6 @@ def encode_request(request: RankRequest) -> pb.RerankRequest:
         time_ms=request.time_ms,
         matrix=_pack(request.matrix, "<f4"),
         columns=request.columns,
-        whole_documents=request.whole_documents,
         opensearch_majors=request.opensearch_majors,
         first_stage_scores=b"" if scores is None else _pack(scores, "<f4"),
         context=request.context,
@@ -103,6 +114,9 @@ def encode_request(request: RankRequest) -> pb.RerankRequest:
         size=request.size,
         explain=request.explain,
     )
+    if isinstance(request.fields, DocumentFields):
+        message.documents_json = to_json(request.fields.documents)
+        return message
     for (path, kind), (counts, values) in request.fields.items():
         content = {"texts": values} if kind == "text" else {"numbers": _pack(values, "<f8")}
         message.fields.add(path=path, kind=kinds[kind], counts=_pack(counts, "<i4"), **content)
@@ -156,39 +170,6 @@ def decode_ranking(message: pb.RerankResponse, candidate_ids: Sequence[str]) -> 
         weights=dict(message.weights) if message.weights else {},
         parts=explanation(message.parts) if message.HasField("parts") else None,
         notes=tuple(message.notes),
-    )
-
-
-def encode_events(events: Sequence[Event]) -> pb.SendEventsRequest:
-    message = pb.SendEventsRequest()
-    for event in events:
-        message.events.add(
-            action_name=event.action,
-            query_id=event.query_id,
-            object_id=event.doc,
-            timestamp=event.time_ms,
-            dwell_time=event.dwell_s,
-            ordinal=event.ordinal,
-        )
-    return message
-
-
-def decode_events(message: pb.SendEventsRequest) -> list[Event]:
-    check_count(len(message.events))
-    return read_events(
-        [
-            {
-                "action_name": event.action_name,
-                "query_id": event.query_id,
-                "timestamp": event.timestamp,
-                "event_attributes": {
-                    "object": {"object_id": event.object_id},
-                    "position": {"ordinal": event.ordinal if event.HasField("ordinal") else None},
-                    "dwell_time": event.dwell_time if event.HasField("dwell_time") else None,
-                },
-            }
-            for event in message.events
-        ]
     )
 
 

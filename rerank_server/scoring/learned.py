@@ -45,8 +45,10 @@ class LearnedScorer:
         return absence_notes(path for matcher in computed for path in matcher.absent_fields(request))
 
     def warm_up(self) -> None:
-        features, one = self.model.features, np.ones(1, np.int32)
-        fields = {key: FieldValues(one, ["a"] if key[1] == "text" else np.ones(1)) for key in features.fields}
+        features, two = self.model.features, np.full(1, 2, np.int32)  # a single value would skip a kernel
+        fields = {
+            key: FieldValues(two, ["a", "b"] if key[1] == "text" else np.ones(2)) for key in features.fields
+        }
         for matcher in self._matchers.values():
             if path := matcher.settings.vector_field:
                 fields[path, "number"] = FieldValues(np.zeros(1, np.int32), np.zeros(0))

@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 
 from rerank_server.api.v1 import rerank_pb2
 from rerank_server.core.errors import RerankError
-from rerank_server.core.limits import MAX_MESSAGE_BYTES
+from rerank_server.core.limits import MAX_MESSAGE_BYTES, PING_EVERY_MS
 from rerank_server.core.server_settings import ServerConfig, join_address
 from rerank_server.reranker import Reranker
 from rerank_server.transport.access import NO_TOKEN, bind, check_exposure, has_token
@@ -74,6 +74,7 @@ def grpc_listening(service: Service, reload: Reload | None = None) -> Iterator[s
     options = {
         "grpc.so_reuseport": int(settings.workers > 1),
         "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+        "grpc.http2.min_ping_interval_without_data_ms": PING_EVERY_MS // 2,
         # gRPC's core holds back its own refusals, as of a message that is too large, by up to a second.
         "grpc.http.tarpit_min_duration_ms": 1,
         "grpc.http.tarpit_max_duration_ms": 10,

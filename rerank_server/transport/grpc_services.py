@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
 
 from rerank_server.api.v1 import rerank_pb2 as pb
-from rerank_server.core.wire import decode_events, decode_fallbacks, decode_request, encode_ranking
+from rerank_server.core.wire import decode_fallbacks, encode_ranking
 from rerank_server.transport.failures import Failure
-from rerank_server.transport.screening import parse_message
+from rerank_server.transport.screening import parse_message, parse_request
 from rerank_server.transport.service import Service
 
 Reload = Callable[[], dict[str, str]]
@@ -20,14 +21,12 @@ def add_services(server: grpc.Server, service: Service, reload: Reload | None) -
 
     def rerank(content: bytes, context: grpc.ServicerContext) -> Any:
         deadline = time.monotonic() + context.time_remaining()
-        return service.answer(
-            "grpc", lambda: decode_request(parse_message(content, pb.RerankRequest), deadline), encode_ranking
-        )
+        return service.answer("grpc", partial(parse_request, content, deadline), encode_ranking)
 
     def send_events(content: bytes, _: object) -> pb.Receipt:
-        events = decode_events(parse_message(content, pb.SendEventsRequest))
-        with service.reranker() as reranker:
-            return pb.Receipt(n_stored=reranker.add_events(events))
+        return pb.Receipt(
+            n_stored=service.store_events(parse_message(content, pb.SendEventsRequest).events_json)
+        )
 
     def send_fallbacks(content: bytes, _: object) -> pb.Receipt:
         fallbacks = decode_fallbacks(message := parse_message(content, pb.SendFallbacksRequest))

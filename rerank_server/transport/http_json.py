@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from starlette.requests import ClientDisconnect, Request
@@ -13,11 +13,9 @@ from rerank_server.core.errors import RerankError
 from rerank_server.core.limits import MAX_BODY_BYTES, TooLargeError
 from rerank_server.transport.admission import BUSY, OverloadedError
 from rerank_server.transport.failures import Failure
-from rerank_server.transport.screening import screen_json
 from rerank_server.transport.service import Service
 
 UPLOAD_SECONDS = 30
-T = TypeVar("T")
 
 
 def json_route(service: Service, path: str, handle: Callable[[bytes], Any]) -> Route:
@@ -44,14 +42,6 @@ def json_response(reply: Any) -> Response:
         ({"message": reply.message}, reply.http_status) if isinstance(reply, Failure) else (reply, 200)
     )
     return Response(msgspec.json.encode(content), status, media_type="application/json")
-
-
-def parse_json(body: bytes, schema: type[T]) -> T:
-    screen_json(body)
-    try:
-        return msgspec.json.decode(body, type=schema)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RerankError(f"Cannot read the body: {error}.") from None
 
 
 async def read_body(request: Request) -> bytes:

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Annotated, Any
 
 import msgspec
-import numpy as np
 from starlette.routing import Route
 
 from rerank_server.core.documents import build_request
 from rerank_server.core.errors import RerankError
 from rerank_server.core.limits import MAX_CANDIDATES, MAX_FEATURES
 from rerank_server.core.request import Ranking, RankRequest
-from rerank_server.transport.http_json import json_route, parse_json
+from rerank_server.transport.http_json import json_route
+from rerank_server.transport.screening import parse_json
 from rerank_server.transport.service import Service
 
 TEXT_FIELD = "text"
@@ -74,23 +74,24 @@ def _request(service: Service, body: _Body, arrived: float) -> RankRequest:
 def _reply(body: _Body, ranking: Ranking) -> dict[str, Any]:
     page = slice(body.offset, body.top_n)
     # No more digits than float32 has: OpenSearch's connectors cast to Double, which a long decimal can fail.
-    order, scores = ranking.order[page].tolist(), ranking.scores[page].astype(str).astype(np.float64)
+    order, scores = ranking.order[page].tolist(), map(float, map(str, ranking.scores[page]))
     results: list[dict[str, Any]] = [
-        {"index": index, "relevance_score": score}
-        for index, score in zip(order, scores.tolist(), strict=True)
+        {"index": index, "relevance_score": score} for index, score in zip(order, scores, strict=True)
     ]
     for result in results if body.return_documents else ():
         document = body.documents[result["index"]]
         result["document"] = {TEXT_FIELD: document} if isinstance(document, str) else document
-    if parts := ranking.parts:
-        for result in results:
-            contributions = parts.contributions[result["index"]].tolist()
-            result["parts"] = dict(zip(parts.features, contributions, strict=True))
-    meta = {
+    for key, explanation in (("parts", ranking.parts), ("explanation", ranking.explanation)):
+        if explanation:
+            for result, row in zip(results, explanation.contributions[order].tolist(), strict=True):
+                result[key] = dict(zip(explanation.features, row, strict=True))
+    meta: dict[str, Any] = {
         "arm": ranking.arm,
         "weights": dict(ranking.weights),
         "model": ranking.model,
         "model_version": ranking.model_version,
         "warnings": list(ranking.notes),
     }
+    if ranking.explanation:
+        meta["base"] = ranking.explanation.base
     return {"id": ranking.query_id, "results": results, "meta": meta}

@@ -10,7 +10,8 @@ from starlette.routing import Route
 from rerank_server.core.documents import build_request
 from rerank_server.core.limits import MAX_CANDIDATES
 from rerank_server.core.request import Ranking
-from rerank_server.transport.http_json import json_route, parse_json
+from rerank_server.transport.http_json import json_route
+from rerank_server.transport.screening import parse_json
 from rerank_server.transport.service import Service
 
 SCORE_PATH = "/v1/score"

@@ -18,8 +18,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from rerank_server.core.server_settings import ServerConfig, is_loopback, join_address
 from rerank_server.transport.access import NO_TOKEN, bind, has_token, tls_context
 from rerank_server.transport.failures import AccessError, Failure
-from rerank_server.transport.http_events import event_routes
-from rerank_server.transport.http_json import json_response
+from rerank_server.transport.http_json import json_response, json_route
 from rerank_server.transport.http_rerank import rerank_routes
 from rerank_server.transport.http_score import score_route
 from rerank_server.transport.service import DRAIN_SECONDS, Service
@@ -41,7 +40,7 @@ def _app(service: Service, all_counts: Callable[[], Mapping[int, Counts]]) -> AS
         Route("/metrics", metrics),
         *rerank_routes(service),
         score_route(service),
-        *event_routes(service),
+        json_route(service, "/v1/events", lambda body: {"n_stored": service.store_events(body)}),
     ]
     return guarded(Starlette(routes=routes), service.settings, [READY], partial(service.fail, "http"))
 

@@ -1,11 +1,14 @@
 """Refuses a request that is past a limit, before parsing it could take much time or memory."""
 
+import math
 from functools import cache
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
+from rerank_server.api.v1 import rerank_pb2 as pb
 from rerank_server.core.errors import RerankError
 from rerank_server.core.jit import kernel
 from rerank_server.core.limits import (
@@ -18,8 +21,10 @@ from rerank_server.core.limits import (
     check_limit,
 )
 from rerank_server.core.request import RankRequest
+from rerank_server.core.wire import decode_request
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 _TOO_MANY = f"The request holds over {MAX_VALUES:,} values. Send only the fields that are read."
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE = b'"\\,{}'
 
@@ -33,12 +38,23 @@ def parse_message(content: bytes, kind: type[M]) -> M:
         raise RerankError(f"The message is not a valid {kind.DESCRIPTOR.name}.") from None
 
 
-def screen_json(body: bytes) -> None:
+def parse_request(content: bytes, deadline: float = math.inf) -> RankRequest:
+    message, documents = parse_message(content, pb.RerankRequest), None
+    if message.HasField("documents_json"):
+        documents = parse_json(message.documents_json, list[dict[str, Any]])
+    return decode_request(message, deadline, documents)
+
+
+def parse_json(body: bytes, schema: type[T]) -> T:
     n_values, depth = _measure_json(_bytes(body))
     if depth > MAX_JSON_DEPTH:
         raise TooLargeError(f"The body is nested more than {MAX_JSON_DEPTH} deep.")
     if n_values > MAX_VALUES:
         raise TooLargeError(_TOO_MANY)
+    try:
+        return msgspec.json.decode(body, type=schema)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RerankError(f"Cannot read the body: {error}.") from None
 
 
 def screen_request(request: RankRequest) -> None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 from rerank_server.core.cpus import usable_cpus
+from rerank_server.core.events import read_events
 from rerank_server.core.request import Ranking, RankRequest
 from rerank_server.core.server_settings import ServerConfig
 from rerank_server.reranker import Reranker
@@ -42,7 +43,7 @@ class Service:
 
     @property
     def versions(self) -> dict[str, str]:
-        return {name: scorer.version for name, scorer in self._current.reranker.models.items()}
+        return self._current.reranker.versions
 
     def answer(
         self, transport: str, decode: Callable[[], RankRequest], encode: Callable[[Ranking], Reply]
@@ -63,6 +64,12 @@ class Service:
         moments = (started, decoded, ranked, time.monotonic())
         self.telemetry.answered((transport, ranking.arm, ranking.model), moments)
         return reply
+
+    def store_events(self, written: bytes) -> int:
+        """Take a JSON list of UBI events, and return how many are now on disk."""
+        events = read_events(screening.parse_json(written, object))
+        with self.reranker() as reranker:
+            return reranker.add_events(events)
 
     def fail(self, transport: str, error: Exception, query_id: str = "") -> Failure:
         """Count and log an error, and return what to tell the caller."""

@@ -119,7 +119,7 @@ class Worker:
         except Exception as error:
             _log.exception("Loading failed")
             raise RerankError("The server could not load its files. Its log has the cause.") from error
-        return {name: scorer.version for name, scorer in self._prepared.models.items()}
+        return self._prepared.versions
 
     def _commit(self) -> None:
         if self._prepared:

@@ -21,7 +21,7 @@ from rerank_server.core.documents import build_request
 from rerank_server.core.features.feature_set import FeatureSet
 from rerank_server.core.server_settings import ServerConfig
 from rerank_server.core.trees.model import TreeModel
-from rerank_server.core.wire import decode_request, encode_ranking, encode_request
+from rerank_server.core.wire import encode_ranking, encode_request
 from rerank_server.transport import http_rerank, screening
 from rerank_server.transport.failures import Failure
 from rerank_server.transport.http_json import json_response
@@ -161,9 +161,7 @@ def test_grpc_requests(service):
     def attempt(rng):
         content = damaged_bytes(good, rng)
         screening._count_entries(screening._bytes(content), screening._nesting(pb.RerankRequest.DESCRIPTOR))
-        service.answer(
-            "grpc", lambda: decode_request(screening.parse_message(content, pb.RerankRequest)), check_order
-        )
+        service.answer("grpc", lambda: screening.parse_request(content), check_order)
 
     fuzz(attempt)
 

@@ -34,6 +34,11 @@ def test_a_reply_has_coheres_shape(server):
     assert [(each["index"], each["document"]) for each in reply["results"]] == [(1, DOCUMENTS[1])]
 
 
+def test_an_explained_result_adds_up_to_its_score(server):
+    reply = server.http.post("/v1/rerank", json={"query": "", "documents": DOCUMENTS, "explain": True}).json()
+    assert [reply["meta"]["base"] + each["explanation"]["price"] for each in reply["results"]] == [2, 0]
+
+
 def body(documents="", more=""):
     return f'{{"query": "q", {more} "documents": [{documents}]}}'.encode()
 
@@ -119,7 +124,7 @@ def test_a_message_past_a_limit_is_refused(server, content, message):
 
 
 def test_metrics_count_requests_stages_failures_and_fallbacks(server):
-    with Client(server.grpc) as client, grpc.insecure_channel(server.grpc) as channel:
+    with Client(server.grpc, timeout_ms=60_000) as client, grpc.insecure_channel(server.grpc) as channel:
         for _ in range(70):
             client.rerank("", DOCUMENTS)
         fallbacks = [pb.Fallback(reason="deadline_exceeded")] * 2 + [
@@ -142,7 +147,7 @@ def test_metrics_count_requests_stages_failures_and_fallbacks(server):
 
 @pytest.mark.parametrize("n_missing, counted", [(300, []), (4000, [4000])])
 def test_values_missing_far_more_often_than_in_training_are_counted(server, n_missing, counted, caplog):
-    with Client(server.grpc) as client:
+    with Client(server.grpc, timeout_ms=60_000) as client:
         client.rerank("", features=np.where(np.arange(10_000) < n_missing, np.nan, 1)[:, None])
     found = samples(server.http, "rerank_unusually_missing_values_total", model="ltr", feature="price")
     assert [sample.value for sample in found] == counted

@@ -20,6 +20,7 @@ from rerank_server.core.trees.forest import Forest
 from rerank_server.core.trees.model import TreeModel
 from rerank_server.transport.grpc_server import SERVICE, serving
 from tests.serving.stumps import stump
+from tests.waiting import free_port
 
 
 @pytest.fixture(scope="module")
@@ -189,3 +190,11 @@ with serving(reranker) as address, Client(address) as client:
     print(len(recorder.buffer))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "0\n"
+
+
+def test_a_client_ignores_the_webs_proxy(address, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{free_port()}")
+    with Client(address) as client:
+        assert client.rerank("lamp", DOCUMENTS).ids[0] == "7"

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!rerank_server/api/v1/rerank.proto\x12\x14rerank_server.api.v1\"\x0f\n\rReloadRequest\"\x97\x01\n\x0eReloadResponse\x12O\n\x0emodel_versions\x18\x01 \x03(\x0b\x32\x37.rerank_server.api.v1.ReloadResponse.ModelVersionsEntry\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbf\x04\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x10\n\x08query_id\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x41\n\x07\x63ontext\x18\x04 \x03(\x0b\x32\x30.rerank_server.api.v1.RerankRequest.ContextEntry\x12\x14\n\x07time_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0b\n\x03\x61rm\x18\x0e \x01(\t\x12\x41\n\x07weights\x18\x0f \x03(\x0b\x32\x30.rerank_server.api.v1.RerankRequest.WeightsEntry\x12\x0e\n\x06offset\x18\x10 \x01(\r\x12\x0c\n\x04size\x18\x11 \x01(\r\x12\x0b\n\x03ids\x18\x07 \x03(\t\x12\x1a\n\x12\x66irst_stage_scores\x18\x08 \x01(\x0c\x12\x0f\n\x07\x63olumns\x18\t \x03(\t\x12\x0e\n\x06matrix\x18\n \x01(\x0c\x12+\n\x06\x66ields\x18\x0b \x03(\x0b\x32\x1b.rerank_server.api.v1.Field\x12\x17\n\x0fwhole_documents\x18\r \x01(\x08\x12\x19\n\x11opensearch_majors\x18\x12 \x03(\r\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_time_ms\"\xc2\x01\n\x05\x46ield\x12\x0c\n\x04path\x18\x01 \x01(\t\x12.\n\x04kind\x18\x02 \x01(\x0e\x32 .rerank_server.api.v1.Field.Kind\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x0c\x12\x0f\n\x07numbers\x18\x04 \x01(\x0c\x12\r\n\x05texts\x18\x05 \x03(\t\"K\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_NUMBER\x10\x01\x12\r\n\tKIND_DATE\x10\x02\x12\r\n\tKIND_TEXT\x10\x03\"\xf1\x02\n\x0eRerankResponse\x12\r\n\x05order\x18\x01 \x01(\x0c\x12\x0e\n\x06scores\x18\x02 \x01(\x0c\x12\x10\n\x08query_id\x18\x03 \x01(\t\x12\x0b\n\x03\x61rm\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x15\n\rmodel_version\x18\x07 \x01(\t\x12\x36\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32!.rerank_server.api.v1.Explanation\x12\r\n\x05notes\x18\x08 \x03(\t\x12\x42\n\x07weights\x18\t \x03(\x0b\x32\x31.rerank_server.api.v1.RerankResponse.WeightsEntry\x12\x30\n\x05parts\x18\n \x01(\x0b\x32!.rerank_server.api.v1.Explanation\x12\x0e\n\x06worker\x18\x0b \x01(\x06\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"T\n\x0b\x45xplanation\x12\x10\n\x08\x66\x65\x61tures\x18\x01 \x03(\t\x12\x0e\n\x06values\x18\x02 \x01(\x0c\x12\x15\n\rcontributions\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x02\"@\n\x11SendEventsRequest\x12+\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1b.rerank_server.api.v1.Event\"\xb1\x01\n\x05\x45vent\x12\x13\n\x0b\x61\x63tion_name\x18\x01 \x01(\t\x12\x10\n\x08query_id\x18\x02 \x01(\t\x12\x11\n\tobject_id\x18\x03 \x01(\t\x12\x16\n\ttimestamp\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12\x17\n\ndwell_time\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\x14\n\x07ordinal\x18\x06 \x01(\x05H\x02\x88\x01\x01\x42\x0c\n\n_timestampB\r\n\x0b_dwell_timeB\n\n\x08_ordinal\"Y\n\x14SendFallbacksRequest\x12\x31\n\tfallbacks\x18\x01 \x03(\x0b\x32\x1e.rerank_server.api.v1.Fallback\x12\x0e\n\x06n_lost\x18\x02 \x01(\x04\"s\n\x08\x46\x61llback\x12\x34\n\x07request\x18\x01 \x01(\x0b\x32#.rerank_server.api.v1.RerankRequest\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x11\n\twaited_ms\x18\x03 \x01(\x02\x12\x0e\n\x06\x61ge_ms\x18\x04 \x01(\x04\"\x1b\n\x07Receipt\x12\x10\n\x08n_stored\x18\x01 \x01(\r2d\n\rRerankService\x12S\n\x06Rerank\x12#.rerank_server.api.v1.RerankRequest\x1a$.rerank_server.api.v1.RerankResponse2\xc0\x01\n\x0c\x45ventService\x12T\n\nSendEvents\x12\'.rerank_server.api.v1.SendEventsRequest\x1a\x1d.rerank_server.api.v1.Receipt\x12Z\n\rSendFallbacks\x12*.rerank_server.api.v1.SendFallbacksRequest\x1a\x1d.rerank_server.api.v1.Receipt2c\n\x0c\x41\x64minService\x12S\n\x06Reload\x12#.rerank_server.api.v1.ReloadRequest\x1a$.rerank_server.api.v1.ReloadResponseB\x1b\n\x17org.rerankserver.api.v1P\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!rerank_server/api/v1/rerank.proto\x12\x14rerank_server.api.v1\"\x0f\n\rReloadRequest\"\x97\x01\n\x0eReloadResponse\x12O\n\x0emodel_versions\x18\x01 \x03(\x0b\x32\x37.rerank_server.api.v1.ReloadResponse.ModelVersionsEntry\x1a\x34\n\x12ModelVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd6\x04\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x10\n\x08query_id\x18\x02 \x01(\t\x12\x0f\n\x07user_id\x18\x03 \x01(\t\x12\x41\n\x07\x63ontext\x18\x04 \x03(\x0b\x32\x30.rerank_server.api.v1.RerankRequest.ContextEntry\x12\x14\n\x07time_ms\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0b\n\x03\x61rm\x18\x0e \x01(\t\x12\x41\n\x07weights\x18\x0f \x03(\x0b\x32\x30.rerank_server.api.v1.RerankRequest.WeightsEntry\x12\x0e\n\x06offset\x18\x10 \x01(\r\x12\x0c\n\x04size\x18\x11 \x01(\r\x12\x0b\n\x03ids\x18\x07 \x03(\t\x12\x1a\n\x12\x66irst_stage_scores\x18\x08 \x01(\x0c\x12\x0f\n\x07\x63olumns\x18\t \x03(\t\x12\x0e\n\x06matrix\x18\n \x01(\x0c\x12+\n\x06\x66ields\x18\x0b \x03(\x0b\x32\x1b.rerank_server.api.v1.Field\x12\x1b\n\x0e\x64ocuments_json\x18\x13 \x01(\x0cH\x01\x88\x01\x01\x12\x19\n\x11opensearch_majors\x18\x12 \x03(\r\x12\x0f\n\x07\x65xplain\x18\x0c \x01(\x08\x1a.\n\x0c\x43ontextEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\n\n\x08_time_msB\x11\n\x0f_documents_json\"\xc2\x01\n\x05\x46ield\x12\x0c\n\x04path\x18\x01 \x01(\t\x12.\n\x04kind\x18\x02 \x01(\x0e\x32 .rerank_server.api.v1.Field.Kind\x12\x0e\n\x06\x63ounts\x18\x03 \x01(\x0c\x12\x0f\n\x07numbers\x18\x04 \x01(\x0c\x12\r\n\x05texts\x18\x05 \x03(\t\"K\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0f\n\x0bKIND_NUMBER\x10\x01\x12\r\n\tKIND_DATE\x10\x02\x12\r\n\tKIND_TEXT\x10\x03\"\xf1\x02\n\x0eRerankResponse\x12\r\n\x05order\x18\x01 \x01(\x0c\x12\x0e\n\x06scores\x18\x02 \x01(\x0c\x12\x10\n\x08query_id\x18\x03 \x01(\t\x12\x0b\n\x03\x61rm\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x15\n\rmodel_version\x18\x07 \x01(\t\x12\x36\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32!.rerank_server.api.v1.Explanation\x12\r\n\x05notes\x18\x08 \x03(\t\x12\x42\n\x07weights\x18\t \x03(\x0b\x32\x31.rerank_server.api.v1.RerankResponse.WeightsEntry\x12\x30\n\x05parts\x18\n \x01(\x0b\x32!.rerank_server.api.v1.Explanation\x12\x0e\n\x06worker\x18\x0b \x01(\x06\x1a.\n\x0cWeightsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"T\n\x0b\x45xplanation\x12\x10\n\x08\x66\x65\x61tures\x18\x01 \x03(\t\x12\x0e\n\x06values\x18\x02 \x01(\x0c\x12\x15\n\rcontributions\x18\x03 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x04 \x01(\x02\"(\n\x11SendEventsRequest\x12\x13\n\x0b\x65vents_json\x18\x02 \x01(\x0c\"Y\n\x14SendFallbacksRequest\x12\x31\n\tfallbacks\x18\x01 \x03(\x0b\x32\x1e.rerank_server.api.v1.Fallback\x12\x0e\n\x06n_lost\x18\x02 \x01(\x04\"s\n\x08\x46\x61llback\x12\x34\n\x07request\x18\x01 \x01(\x0b\x32#.rerank_server.api.v1.RerankRequest\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x11\n\twaited_ms\x18\x03 \x01(\x02\x12\x0e\n\x06\x61ge_ms\x18\x04 \x01(\x04\"\x1b\n\x07Receipt\x12\x10\n\x08n_stored\x18\x01 \x01(\r2d\n\rRerankService\x12S\n\x06Rerank\x12#.rerank_server.api.v1.RerankRequest\x1a$.rerank_server.api.v1.RerankResponse2\xc0\x01\n\x0c\x45ventService\x12T\n\nSendEvents\x12\'.rerank_server.api.v1.SendEventsRequest\x1a\x1d.rerank_server.api.v1.Receipt\x12Z\n\rSendFallbacks\x12*.rerank_server.api.v1.SendFallbacksRequest\x1a\x1d.rerank_server.api.v1.Receipt2c\n\x0c\x41\x64minService\x12S\n\x06Reload\x12#.rerank_server.api.v1.ReloadRequest\x1a$.rerank_server.api.v1.ReloadResponseB\x1b\n\x17org.rerankserver.api.v1P\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,35 +47,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELOADRESPONSE_MODELVERSIONSENTRY']._serialized_start=176
   _globals['_RELOADRESPONSE_MODELVERSIONSENTRY']._serialized_end=228
   _globals['_RERANKREQUEST']._serialized_start=231
-  _globals['_RERANKREQUEST']._serialized_end=806
-  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_start=700
-  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_end=746
-  _globals['_RERANKREQUEST_WEIGHTSENTRY']._serialized_start=748
-  _globals['_RERANKREQUEST_WEIGHTSENTRY']._serialized_end=794
-  _globals['_FIELD']._serialized_start=809
-  _globals['_FIELD']._serialized_end=1003
-  _globals['_FIELD_KIND']._serialized_start=928
-  _globals['_FIELD_KIND']._serialized_end=1003
-  _globals['_RERANKRESPONSE']._serialized_start=1006
-  _globals['_RERANKRESPONSE']._serialized_end=1375
-  _globals['_RERANKRESPONSE_WEIGHTSENTRY']._serialized_start=748
-  _globals['_RERANKRESPONSE_WEIGHTSENTRY']._serialized_end=794
-  _globals['_EXPLANATION']._serialized_start=1377
-  _globals['_EXPLANATION']._serialized_end=1461
-  _globals['_SENDEVENTSREQUEST']._serialized_start=1463
-  _globals['_SENDEVENTSREQUEST']._serialized_end=1527
-  _globals['_EVENT']._serialized_start=1530
-  _globals['_EVENT']._serialized_end=1707
-  _globals['_SENDFALLBACKSREQUEST']._serialized_start=1709
-  _globals['_SENDFALLBACKSREQUEST']._serialized_end=1798
-  _globals['_FALLBACK']._serialized_start=1800
-  _globals['_FALLBACK']._serialized_end=1915
-  _globals['_RECEIPT']._serialized_start=1917
-  _globals['_RECEIPT']._serialized_end=1944
-  _globals['_RERANKSERVICE']._serialized_start=1946
-  _globals['_RERANKSERVICE']._serialized_end=2046
-  _globals['_EVENTSERVICE']._serialized_start=2049
-  _globals['_EVENTSERVICE']._serialized_end=2241
-  _globals['_ADMINSERVICE']._serialized_start=2243
-  _globals['_ADMINSERVICE']._serialized_end=2342
+  _globals['_RERANKREQUEST']._serialized_end=829
+  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_start=704
+  _globals['_RERANKREQUEST_CONTEXTENTRY']._serialized_end=750
+  _globals['_RERANKREQUEST_WEIGHTSENTRY']._serialized_start=752
+  _globals['_RERANKREQUEST_WEIGHTSENTRY']._serialized_end=798
+  _globals['_FIELD']._serialized_start=832
+  _globals['_FIELD']._serialized_end=1026
+  _globals['_FIELD_KIND']._serialized_start=951
+  _globals['_FIELD_KIND']._serialized_end=1026
+  _globals['_RERANKRESPONSE']._serialized_start=1029
+  _globals['_RERANKRESPONSE']._serialized_end=1398
+  _globals['_RERANKRESPONSE_WEIGHTSENTRY']._serialized_start=752
+  _globals['_RERANKRESPONSE_WEIGHTSENTRY']._serialized_end=798
+  _globals['_EXPLANATION']._serialized_start=1400
+  _globals['_EXPLANATION']._serialized_end=1484
+  _globals['_SENDEVENTSREQUEST']._serialized_start=1486
+  _globals['_SENDEVENTSREQUEST']._serialized_end=1526
+  _globals['_SENDFALLBACKSREQUEST']._serialized_start=1528
+  _globals['_SENDFALLBACKSREQUEST']._serialized_end=1617
+  _globals['_FALLBACK']._serialized_start=1619
+  _globals['_FALLBACK']._serialized_end=1734
+  _globals['_RECEIPT']._serialized_start=1736
+  _globals['_RECEIPT']._serialized_end=1763
+  _globals['_RERANKSERVICE']._serialized_start=1765
+  _globals['_RERANKSERVICE']._serialized_end=1865
+  _globals['_EVENTSERVICE']._serialized_start=1868
+  _globals['_EVENTSERVICE']._serialized_end=2060
+  _globals['_ADMINSERVICE']._serialized_start=2062
+  _globals['_ADMINSERVICE']._serialized_end=2161
 # @@protoc_insertion_point(module_scope)

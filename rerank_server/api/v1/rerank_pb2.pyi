@@ -25,7 +25,7 @@ class ReloadResponse(_message.Message):
     def __init__(self, model_versions: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class RerankRequest(_message.Message):
-    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "arm", "weights", "offset", "size", "ids", "first_stage_scores", "columns", "matrix", "fields", "whole_documents", "opensearch_majors", "explain")
+    __slots__ = ("query", "query_id", "user_id", "context", "time_ms", "model", "arm", "weights", "offset", "size", "ids", "first_stage_scores", "columns", "matrix", "fields", "documents_json", "opensearch_majors", "explain")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -55,7 +55,7 @@ class RerankRequest(_message.Message):
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     MATRIX_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
-    WHOLE_DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    DOCUMENTS_JSON_FIELD_NUMBER: _ClassVar[int]
     OPENSEARCH_MAJORS_FIELD_NUMBER: _ClassVar[int]
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     query: str
@@ -73,10 +73,10 @@ class RerankRequest(_message.Message):
     columns: _containers.RepeatedScalarFieldContainer[str]
     matrix: bytes
     fields: _containers.RepeatedCompositeFieldContainer[Field]
-    whole_documents: bool
+    documents_json: bytes
     opensearch_majors: _containers.RepeatedScalarFieldContainer[int]
     explain: bool
-    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., arm: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., whole_documents: _Optional[bool] = ..., opensearch_majors: _Optional[_Iterable[int]] = ..., explain: _Optional[bool] = ...) -> None: ...
+    def __init__(self, query: _Optional[str] = ..., query_id: _Optional[str] = ..., user_id: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., time_ms: _Optional[int] = ..., model: _Optional[str] = ..., arm: _Optional[str] = ..., weights: _Optional[_Mapping[str, float]] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., ids: _Optional[_Iterable[str]] = ..., first_stage_scores: _Optional[bytes] = ..., columns: _Optional[_Iterable[str]] = ..., matrix: _Optional[bytes] = ..., fields: _Optional[_Iterable[_Union[Field, _Mapping]]] = ..., documents_json: _Optional[bytes] = ..., opensearch_majors: _Optional[_Iterable[int]] = ..., explain: _Optional[bool] = ...) -> None: ...
 
 class Field(_message.Message):
     __slots__ = ("path", "kind", "counts", "numbers", "texts")
@@ -148,26 +148,10 @@ class Explanation(_message.Message):
     def __init__(self, features: _Optional[_Iterable[str]] = ..., values: _Optional[bytes] = ..., contributions: _Optional[bytes] = ..., base: _Optional[float] = ...) -> None: ...
 
 class SendEventsRequest(_message.Message):
-    __slots__ = ("events",)
-    EVENTS_FIELD_NUMBER: _ClassVar[int]
-    events: _containers.RepeatedCompositeFieldContainer[Event]
-    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
-
-class Event(_message.Message):
-    __slots__ = ("action_name", "query_id", "object_id", "timestamp", "dwell_time", "ordinal")
-    ACTION_NAME_FIELD_NUMBER: _ClassVar[int]
-    QUERY_ID_FIELD_NUMBER: _ClassVar[int]
-    OBJECT_ID_FIELD_NUMBER: _ClassVar[int]
-    TIMESTAMP_FIELD_NUMBER: _ClassVar[int]
-    DWELL_TIME_FIELD_NUMBER: _ClassVar[int]
-    ORDINAL_FIELD_NUMBER: _ClassVar[int]
-    action_name: str
-    query_id: str
-    object_id: str
-    timestamp: int
-    dwell_time: float
-    ordinal: int
-    def __init__(self, action_name: _Optional[str] = ..., query_id: _Optional[str] = ..., object_id: _Optional[str] = ..., timestamp: _Optional[int] = ..., dwell_time: _Optional[float] = ..., ordinal: _Optional[int] = ...) -> None: ...
+    __slots__ = ("events_json",)
+    EVENTS_JSON_FIELD_NUMBER: _ClassVar[int]
+    events_json: bytes
+    def __init__(self, events_json: _Optional[bytes] = ...) -> None: ...
 
 class SendFallbacksRequest(_message.Message):
     __slots__ = ("fallbacks", "n_lost")

@@ -1,5 +1,7 @@
 """Reads a request's document fields, one value per candidate."""
 
+from typing import Any
+
 import numpy as np
 
 from rerank_server.core.errors import FeatureMismatchError, RerankError
@@ -18,23 +20,26 @@ def read_field(request: RankRequest, path: str, kind: FieldKind) -> FieldValues:
             f'The model reads the field "{path}" as {kind}, which the request lacks. '
             "Run `rerank deploy` again."
         )
-    absent = FieldValues(np.zeros(len(request.ids), np.int32), [])
-    # A value has no parts, so `title.keyword` can only be the index's other name for `title`.
-    parent = request.fields.get((path.rpartition(".")[0], "text"))
-    counts, texts = request.fields.get((path, "text")) or (parent if parent and kind == "text" else absent)
+    found = request.fields.get((path, "text"))
+    if found is None and kind == "text":
+        # A value has no parts, so `title.keyword` can only be the index's other name for `title`.
+        found = request.fields.get((path.rpartition(".")[0], "text"))
+    counts, texts = found or (np.zeros(len(request.ids), np.int32), [])
     if kind == "text":
         return FieldValues(counts, texts)
-    values = np.array([(parse_date if kind == "date" else parse_number)(text) for text in texts], np.float64)
-    for text, value in zip(texts, values.tolist(), strict=True):
-        is_seconds = kind == "date" and text.isdigit() and len(text) > 4 and 10**8 < value < 10**11
-        if text and (value != value or is_seconds):
+    values = list(map(parse_date if kind == "date" else parse_number, texts))
+    for text, value in zip(texts, values, strict=True):
+        is_seconds = 1e8 < value < 1e11 and kind == "date" and text.isdigit() and len(text) > 4
+        if is_seconds or (value != value and text):
             expected = "an ISO 8601 date or milliseconds since 1970" if kind == "date" else "a number"
             raise RerankError(f'"{path.removeprefix(READY_MADE)}" is "{text[:100]}"; expected {expected}.')
-    return FieldValues(counts, values)
+    return FieldValues(counts, np.array(values, np.float64))
 
 
-def reduce_values(counts: np.ndarray, values: object, reduction: str) -> np.ndarray:
+def reduce_values(counts: np.ndarray, values: Any, reduction: str) -> np.ndarray:
     """Return one of REDUCTIONS of each candidate's numbers, or NaN where it has none."""
+    if len(counts) == len(values) == np.count_nonzero(counts):
+        return np.asarray(values, np.float64)
     return _reduce(np.array(counts, np.int32), np.array(values, np.float64), REDUCTIONS.index(reduction))
 
 

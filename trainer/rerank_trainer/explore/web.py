@@ -15,8 +15,9 @@ from starlette.types import ASGIApp
 from rerank_server.core.errors import RerankError
 from rerank_server.core.server_settings import ServerConfig
 from rerank_server.transport.failures import failure_of
-from rerank_server.transport.http_json import json_response, parse_json, read_body
+from rerank_server.transport.http_json import json_response, read_body
 from rerank_server.transport.http_server import guarded
+from rerank_server.transport.screening import parse_json
 from rerank_trainer.experiments.analysis import analyse
 from rerank_trainer.experiments.page import render_page
 from rerank_trainer.explore.comparing import Comparer
