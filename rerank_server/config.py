@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr, TypeAdapter
 from ruamel.yaml import YAML, YAMLError
 
+from rerank_server.core.clock import now_ms
 from rerank_server.core.cluster_settings import OpenSearchConfig
 from rerank_server.core.errors import RerankError, suggest
 from rerank_server.core.features.definitions import AnyDefinition
@@ -25,7 +26,7 @@ from rerank_server.core.templates import QueryTemplate
 from rerank_server.core.validation import validated
 from rerank_server.experiments.settings import EventsConfig, ExperimentConfig, SharedStoreConfig
 from rerank_server.experiments.sqlite_store import SqliteStore
-from rerank_server.experiments.store import EventStore, now_ms
+from rerank_server.experiments.store import EventStore
 from rerank_server.objectives.settings import ObjectivesConfig
 from rerank_server.scoring.first_stage import FIRST_STAGE
 from rerank_server.scoring.scorer import Scorer

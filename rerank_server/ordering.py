@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rerank_server.core.errors import UnknownModelError, suggest
-from rerank_server.core.request import Explanation, Ranking, RankRequest
+from rerank_server.core.request import Explanation, KeptScores, Ranking, RankRequest
 from rerank_server.experiments.interleaving import team_draft
 from rerank_server.objectives.blend import Blender
 from rerank_server.objectives.diversity import Likeness
 from rerank_server.scoring.cascade import CascadeScorer
+from rerank_server.scoring.paging import Pager
 from rerank_server.scoring.scorer import Scorer, Scores
 
 
@@ -33,10 +34,13 @@ class Ordered(NamedTuple):
 
 
 class Orderer:
-    """Safe to share between threads. A `likeness` is the request's, if the caller has it already."""
+    """Safe to share between threads.
+
+    A `likeness` is the request's, if the caller has it already. `kept` is as for `Pager.score`.
+    """
 
     def __init__(self, scorers: Mapping[str, Scorer], blender: Blender) -> None:
-        self._scorers, self._blender = scorers, blender
+        self._scorers, self._blender, self._pager = scorers, blender, Pager()
 
     def scorer(self, name: str) -> Scorer:
         if (scorer := self._scorers.get(name)) is None:
@@ -46,13 +50,27 @@ class Orderer:
     def check(self, recipe: Recipe, where: str) -> None:
         self._blender.check(recipe.weights, self.scorer(recipe.model).heads, where)
 
-    def order(self, request: RankRequest, recipe: Recipe, likeness: Likeness | None = None) -> Ordered:
-        return self._blend(request, recipe, self.scorer(recipe.model).score(request), likeness)
+    def order(
+        self,
+        request: RankRequest,
+        recipe: Recipe,
+        kept: dict[str, KeptScores],
+        likeness: Likeness | None = None,
+    ) -> Ordered:
+        return self._blend(
+            request, recipe, self._pager.score(self.scorer(recipe.model), request, kept), likeness
+        )
 
     def interleave(
-        self, request: RankRequest, teams: Sequence[Recipe], seed: int, likeness: Likeness | None
+        self,
+        request: RankRequest,
+        teams: Sequence[Recipe],
+        seed: int,
+        kept: dict[str, KeptScores],
+        likeness: Likeness | None,
     ) -> Ordered:
-        scores = {name: self.scorer(name).score(request) for name in {team.model for team in teams}}
+        models = {team.model for team in teams}
+        scores = {name: self._pager.score(self.scorer(name), request, kept) for name in models}
         first, second = (self._blend(request, team, scores[team.model], likeness) for team in teams)
         order, sides = team_draft(first.order, second.order, seed)
         falling = np.linspace(1, 0, len(order), endpoint=False, dtype=np.float32)

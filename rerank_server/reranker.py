@@ -51,6 +51,7 @@ class Reranker:
                 Path(models).resolve().name if isinstance(models, str | os.PathLike) else "model": models
             }
         self.models = {name: as_scorer(each) for name, each in models.items()}
+        self.versions = {name: scorer.version for name, scorer in self.models.items()}
         scorers: dict[str, Scorer] = {**self.models, FIRST_STAGE: FirstStageScorer()}
         self._config = config = config or Config()
         self._default = Recipe(next(iter(scorers)), config.weights or {})
@@ -115,7 +116,7 @@ class Reranker:
             return self._rank_in_experiment(request, self.experiment)
         recipe, query_id = self._overridden(request, self._default), request.query_id or os.urandom(16).hex()
         return self._orderer.ranking(
-            request, recipe, self._orderer.order(request, recipe), query_id, DEFAULT_ARM
+            request, recipe, self._orderer.order(request, recipe, {}), query_id, DEFAULT_ARM
         )
 
     def _rank_in_experiment(self, request: RankRequest, experiment: Experiment) -> Ranking:
@@ -130,13 +131,17 @@ class Reranker:
             likeness = self._blender.likeness(request)
             if teams:
                 recipes = [Recipe(team.model, team.policy.choose(request, 0, 0)[0].weights) for team in teams]
-                ordered = orderer.interleave(request, recipes, visit.coins, likeness)
+                ordered = orderer.interleave(request, recipes, visit.coins, visit.kept, likeness)
             else:
-                ordered = orderer.order(request, recipe, likeness)
+                ordered = orderer.order(request, recipe, visit.kept, likeness)
         except Exception:
             experiment.record_failure(visit, request)
             raise
         ranking = orderer.ranking(request, recipe, ordered, visit.impression.query_id, arm)
+        if teams:
+            models = dict.fromkeys(team.model for team in teams)
+            ranking.model = "+".join(models)
+            ranking.model_version = "+".join(orderer.scorer(name).version for name in models)
         ild = likeness.intra_list_distance(ordered.order[visit.page]) if likeness else None
         experiment.record(visit, ranking, ordered.teams, ild)
         return ranking

@@ -26,9 +26,7 @@ MOST_CONTEXTS_SHOWN, MOST_QUERIES_REHEARSED = 12, 300
 SIMULATED_END_MS = 1_750_000_000_000  # fixed, so that a seed repeats its result
 
 experiment_app = App(name="experiment", help="Read a live experiment, or rehearse one.")
-PagePath = Annotated[
-    Path | None, Parameter(name=["--html", "--report"], help="Also write an HTML page here.")
-]
+PagePath = Annotated[Path | None, Parameter(name="--report", help="Also write an HTML page here.")]
 
 
 @experiment_app.command
@@ -94,7 +92,10 @@ def simulate(
         if not (graded := list(fetch_searches(settings, chosen))):
             raise RerankError(f"No query of {judgments} has a hit. Check first_stage in {config}.")
     else:
-        note("The candidates are generated, and every model gives their generated score.")
+        note(
+            "The candidates are generated, and every model and head gives their generated score. "
+            "To tell models apart, add --judgments."
+        )
         graded = generate_searches(settings, rng, SIMULATED_END_MS)
         models = {name: StandIn(scorer.heads) for name, scorer in models.items()}
     with tempfile.TemporaryDirectory() as folder, progress_bar("Simulating searches", searches) as advance:
@@ -189,8 +190,8 @@ def train(
 
 
 def _judged_queries(path: Path, options: JudgmentOptions, config: Path) -> list["JudgedQuery"]:
+    from rerank_server.core.clock import now_ms
     from rerank_server.core.errors import RerankError
-    from rerank_server.experiments.store import now_ms
     from rerank_trainer.cluster.searches import judged_queries
 
     judgments = options.read([path], config)
@@ -240,13 +241,16 @@ def print_report(found: Mapping[str, Any], *, brief: bool = False) -> None:
             interval = wording.span(metric, change) if change else ""
             rows.append(("" if at else title, name, wording.number(metric, value), interval))
     say("")
-    print_table(("Metric", "Arm", "Value", f"Change from {found['baseline']}"), rows, numeric_from=2)
+    change = f"Change from {found['baseline']}" if any(row[-1] for row in rows) else ""
+    print_table(("Metric", "Arm", "Value", change), rows, numeric_from=2)
     say(f"{wording.INTERVALS}\n{wording.accounts(found)}")
     for remark in wording.replicas(found):
         say(remark)
     for name, duel in found["interleaving"].items():
         (first, second), wins = duel["arms"], duel["wins"]
         say(f"\n{name}: {first} won {wins[0]:,} searches, and {second} won {wins[1]:,}.")
+        if duel["preference"]["low"] is not None:
+            say(f"Net wins a search for {first}: {wording.span('', duel['preference'])}.")
     for name, bandit in found["bandits"].items():
         _print_bandit(name, {**bandit, "off_policy": []} if brief else bandit)
     say(f"\n{found['verdict']['text']}")
@@ -266,7 +270,7 @@ def _print_bandit(name: str, bandit: Mapping[str, Any]) -> None:
         for cell in bandit["contexts"][:MOST_CONTEXTS_SHOWN]
     ]
     print_table(("Context", "Best choice", "Served", "Reward"), rows, numeric_from=2)
-    if bandit["n_anonymous"]:
+    if bandit["n_anonymous"] or bandit["n_late"]:
         say(wording.unlearned(bandit))
     if bandit["off_policy"]:
         say(f"\n{wording.OFF_POLICY}")
@@ -280,4 +284,4 @@ def _print_bandit(name: str, bandit: Mapping[str, Any]) -> None:
             )
             for row in bandit["off_policy"]
         ]
-        print_table(("Weights", "SNIPS", "Doubly robust"), estimates)
+        print_table(("Choice", "SNIPS", "Doubly robust"), estimates)

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 from rerank_cli.output import progress_bar
 from rerank_server.config import Config, load_config
-from rerank_server.experiments.sqlite_store import now_ms
+from rerank_server.core.clock import now_ms
 from rerank_trainer.cluster.searches import JudgedQuery
 from rerank_trainer.experiments.analysis import analyse
 from rerank_trainer.experiments.candidates import fetch_searches

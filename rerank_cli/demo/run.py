@@ -13,7 +13,7 @@ from opensearchpy import helpers
 from ruamel.yaml import YAML
 
 from rerank_cli.commands.data import log_with_progress
-from rerank_cli.commands.train import train_and_save
+from rerank_cli.commands.training_run import train_and_save
 from rerank_cli.demo.collection import Collection, generated_shop, read_collection
 from rerank_cli.demo.experiment import add_experiment, run_on_simulated_users
 from rerank_cli.local.node import local_opensearch
@@ -103,7 +103,7 @@ def indexed(collection: Collection, folder: Path) -> Iterator[Config]:
     with local_opensearch() as node:
         written = {"opensearch": {"url": node.url, "index": collection.index}, **collection.config}
         # The node, the server and the evaluation share one machine, so the deadline is a generous one.
-        written |= {"models": {"ltr": "models/ltr"}, "pipeline": {"timeout_ms": 2000}}
+        written |= {"models": {"ltr": "models/ltr"}, "pipeline": {"timeout_ms": 5000}}
         YAML().dump(written, folder / "rerank.yaml")
         config = load_config(folder / "rerank.yaml")
         note(f'Indexed {_index(Cluster(config), collection):,} documents in "{collection.index}".')

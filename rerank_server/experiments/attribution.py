@@ -7,6 +7,7 @@ Polars, so only a server with a bandit imports it.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 
 from rerank_server.core.events import action_meanings
@@ -34,7 +35,8 @@ class Attributed(NamedTuple):
     """
     Attributes:
         searches: Each search's first page, with `first_click` (a rank from 1, or null), `n_clicks`, `dwell`,
-            `cart`, `purchase`, `credit` (clicks on team a's results less those on team b's) and `reward`.
+            `cart`, `purchase`, `credit` (clicks on team a's results less those on team b's), `reward`, and
+            `waited_ms` (until its last event was stored, or null).
         events: How many events were `used`, and how many were left out for each reason.
     """
 
@@ -82,8 +84,16 @@ def read_events(batches: Iterable[Batch], config: EventsConfig) -> pl.DataFrame:
         _short_hash(pl.col("doc")),
         pl.col("action").replace_strict(meanings, default=None, return_dtype=_RESPONSES),
     ]
-    frames = (pl.read_ndjson(chunk, schema=_EVENT_FIELDS).with_columns(columns) for chunk in _chunks(batches))
-    return pl.concat(frames).slice(1)
+    times, counts = list[int](), list[int]()
+
+    def counted(batch: Batch) -> Batch:
+        times.append(batch.stored_ms)
+        counts.append(batch.lines.count(b"\n"))
+        return batch
+
+    chunks = _chunks(map(counted, batches))
+    events = pl.concat(pl.read_ndjson(chunk, schema=_EVENT_FIELDS).with_columns(columns) for chunk in chunks)
+    return events.slice(1).with_columns(stored_ms=pl.Series(np.repeat(np.array(times, np.int64), counts)))
 
 
 def _short_hash(texts: pl.Expr) -> pl.Expr:
@@ -145,11 +155,13 @@ def attribute(
             dwell=action.is_in(["click", "dwell"]) & (pl.col("dwell_s") * 1000 >= config.long_dwell),
             cart=action == "cart",
             purchase=action == "purchase",
+            waited_ms=pl.col("stored_ms") - pl.col("shown_ms"),
         )
         .with_columns(side=pl.col("side") * pl.col("is_new"))
         .group_by("search")
         .agg(
             pl.col("dwell", "cart", "purchase").any(),
+            pl.col("waited_ms").max(),
             first_click=pl.col("rank").min(),
             n_clicks=pl.col("is_new").sum(),
             credit=pl.col("side").sum(),

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from rerank_server.core.clock import now_ms
 from rerank_server.core.errors import RerankError
 from rerank_server.core.events import MAX_ID_CHARACTERS, Event, Fallback
 from rerank_server.core.phrases import MAX_QUERY_CHARACTERS
-from rerank_server.core.request import Ranking, RankRequest
+from rerank_server.core.request import KeptScores, Ranking, RankRequest
 from rerank_server.core.weights import spell_weights
 from rerank_server.experiments.arms import Arm
 from rerank_server.experiments.assignment import N_BUCKETS, fingerprint, stable_hash
@@ -22,7 +23,13 @@ from rerank_server.experiments.first_pages import FirstPages
 from rerank_server.experiments.log import ImpressionLog
 from rerank_server.experiments.policies import BanditPolicy, Choice
 from rerank_server.experiments.settings import EventsConfig, ExperimentConfig
-from rerank_server.experiments.store import EventStore, Impression, StoreError, UnreachableError, now_ms
+from rerank_server.experiments.store import (
+    EventStore,
+    Impression,
+    StoreError,
+    UnreachableError,
+    first_page_keys,
+)
 from rerank_server.experiments.ubi_follower import UbiFollower
 
 # A first page that is asked for again keeps its weights for the reward window, or for this if it is longer.
@@ -43,6 +50,7 @@ class Visit(NamedTuple):
     impression: Impression
     page: slice
     started: float
+    kept: dict[str, KeptScores]
 
     @property
     def coins(self) -> int:
@@ -220,7 +228,8 @@ class Experiment:
         if not (first or left_out):
             pages.remember(impression)
         page = slice(request.offset, request.offset + min(request.size or MAX_SHOWN, MAX_SHOWN))
-        return Visit(arm, choice, impression, page, started)
+        scores = dict(first.scores) if first and first.scores and request.offset else {}
+        return Visit(arm, choice, impression, page, started, scores)
 
     def record(self, visit: Visit, ranking: Ranking, teams: str, ild: float | None) -> None:
         impression, ids = visit.impression, ranking.candidate_ids
@@ -228,6 +237,9 @@ class Experiment:
             impression.arm, impression.weights = ranking.arm, spell_weights(ranking.weights)
         impression.model, impression.model_version = ranking.model, ranking.model_version
         impression.teams, impression.ild = teams[visit.page], ild
+        if visit.kept:
+            impression.shortened = any(each.is_short for each in visit.kept.values())
+            impression.scores = visit.kept if first_page_keys(impression) else None
         impression.latency_us = int((time.perf_counter() - visit.started) * 10**6)
         self._record(impression, [ids[position] for position in ranking.order[visit.page].tolist()])
 

@@ -2,10 +2,9 @@
 
 import msgspec
 
+from rerank_server.core.request import SEARCH_MS
 from rerank_server.experiments.store import EventStore, Impression, StoreError
 
-# A later page keeps its first page's weights for this long.
-SEARCH_MS = 30 * 60_000
 MAX_REMEMBERED = 20_000
 
 

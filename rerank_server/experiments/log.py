@@ -87,4 +87,5 @@ class ImpressionLog:
 def _size(impression: Impression) -> int:
     """About how many bytes it takes in memory."""
     shown = impression.shown or ()
-    return 600 + len(impression.query) + 60 * len(shown) + len("".join(shown))
+    scores = sum(300 + len(each.values) for each in impression.scores.values()) if impression.scores else 0
+    return 600 + len(impression.query) + 60 * len(shown) + len("".join(shown)) + scores

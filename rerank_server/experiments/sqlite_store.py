@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from rerank_server.core.clock import now_ms
 from rerank_server.core.events import Event
 from rerank_server.experiments.chores import Chore
 from rerank_server.experiments.sqlite_file import SqliteFile
@@ -29,7 +30,6 @@ from rerank_server.experiments.store import (
     StoreError,
     first_page_keys,
     new_secret,
-    now_ms,
 )
 
 _BATCHES_AT_ONCE = 200

@@ -1,7 +1,6 @@
 """What an experiment keeps, and what it asks of the place that keeps it."""
 
 import secrets
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
@@ -9,6 +8,7 @@ import msgspec
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.events import Event
+from rerank_server.core.request import KeptScores
 from rerank_server.experiments.chores import Chore
 
 # Of every record and snapshot. A store refuses what a later release wrote.
@@ -26,10 +26,6 @@ class StoreError(RerankError):
 
 class UnreachableError(StoreError):
     """The store's cluster is down or too busy, which may pass by itself."""
-
-
-def now_ms() -> int:
-    return time.time_ns() // 10**6
 
 
 def new_secret() -> bytes:
@@ -52,6 +48,8 @@ class Impression(msgspec.Struct, omit_defaults=True, gc=False):
         ild: Intra-list distance.
         fallback: Why the user saw the engine's order.
         design: That of its phase, in place of a number that the store could not be asked for.
+        shortened: A deadline cut a text model or a cascade short.
+        scores: Such a model's, for the later pages.
     """
 
     query_id: str
@@ -77,6 +75,8 @@ class Impression(msgspec.Struct, omit_defaults=True, gc=False):
     latency_us: int = 0
     fallback: str = ""
     design: str = ""
+    shortened: bool = False
+    scores: dict[str, KeptScores] | None = None
 
 
 def first_page_keys(impression: Impression) -> tuple[int, ...]:

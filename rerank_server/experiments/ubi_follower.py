@@ -82,9 +82,9 @@ class UbiFollower:
             "_source": {"excludes": ["event_attributes.object.object_detail"]},
         }
         options = {"search_pipeline": "_none", "allow_partial_search_results": "false"}
-        reply = self._call(
-            "POST", f"/{quote(index)}/_search", search, preference=f"_shards:{shard}", **options
-        )
+        # Under segment replication, a refresh shows new writes on the primary alone.
+        options["preference"] = f"_shards:{shard}|_primary"
+        reply = self._call("POST", f"/{quote(index)}/_search", search, **options)
         if refreshed["_shards"]["failed"] or reply["timed_out"]:
             raise RerankError(f'A shard of "{index}" did not answer in full. It will be read again.')
         return list(reply["hits"]["hits"])

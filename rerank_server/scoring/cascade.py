@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Annotated, NamedTuple, Protocol, Self, runtime_checkable
@@ -12,8 +12,8 @@ from pydantic import BaseModel, Field, model_validator
 
 from rerank_server.core.document_fields import DocumentFields
 from rerank_server.core.errors import DeadlineError
-from rerank_server.core.request import FieldKind, FieldValues, RankRequest
-from rerank_server.scoring.ordering import with_rest_below
+from rerank_server.core.request import Fields, FieldValues, RankRequest
+from rerank_server.scoring.falling import with_rest_below
 from rerank_server.scoring.scorer import Scorer, Scores, working_deadline
 
 _Count = Annotated[int, Field(ge=1, le=1000)]
@@ -46,6 +46,8 @@ class Stage(NamedTuple):
 class _Interruptible(Protocol):
     def score_first(self, request: RankRequest, rows: Sequence[int], deadline: float) -> Scores: ...
 
+    def texts(self, request: RankRequest) -> list[str]: ...
+
 
 class CascadeScorer:
     """The best have the last stage's scores, and the rest follow below them, in the earlier stages' order.
@@ -62,19 +64,24 @@ class CascadeScorer:
 
     def score(self, request: RankRequest) -> Scores:
         deadline, notes = working_deadline(request, time.monotonic()), list[str]()
-        order, best = np.arange(len(request.ids)), np.zeros(0, np.float32)
+        order, best, is_short = np.arange(len(request.ids)), np.zeros(0, np.float32), False
         for stage in self.stages if len(order) else ():
             rows = order[: stage.top]
             scores = _score(stage, request, rows, deadline)
             notes += scores.notes
             if (n_scored := len(scores.values)) < len(rows):
+                is_short = True
                 notes.append(f'The deadline shortened "{stage.name}" to {n_scored} of {len(rows)} documents.')
             if n_scored:
                 ranked = np.argsort(-scores.values, kind="stable")
                 order[:n_scored], best = rows[ranked], scores.values[ranked]
         values = np.empty(len(order), np.float32)
         values[order] = with_rest_below(best, len(order) - len(best))
-        return Scores(values, notes=tuple(dict.fromkeys(notes)))
+        return Scores(values, notes=tuple(dict.fromkeys(notes)), is_short=is_short)
+
+    def texts(self, request: RankRequest) -> list[str]:
+        readers = (stage.scorer for stage in self.stages if isinstance(stage.scorer, _Interruptible))
+        return [text for reader in readers for text in reader.texts(request)]
 
     def warm_up(self) -> None:
         for stage in self.stages:
@@ -106,7 +113,7 @@ def _only(request: RankRequest, rows: np.ndarray) -> RankRequest:
     )
 
 
-def _fields_of(request: RankRequest, rows: np.ndarray) -> Mapping[tuple[str, FieldKind], FieldValues]:
+def _fields_of(request: RankRequest, rows: np.ndarray) -> Fields:
     if isinstance(request.fields, DocumentFields):
         return request.fields.only(rows.tolist())
     is_kept = np.zeros(len(request.ids), bool)

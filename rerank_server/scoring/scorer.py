@@ -17,12 +17,14 @@ class Scores(NamedTuple):
         heads: A multi-task model's score by task.
         explanation: Given if the request asks and the scorer can.
         notes: What the caller should know, such as that a deadline cut the work short.
+        is_short: Whether a deadline did.
     """
 
     values: np.ndarray
     heads: Mapping[str, np.ndarray] = MappingProxyType({})
     explanation: Explanation | None = None
     notes: tuple[str, ...] = ()
+    is_short: bool = False
 
 
 def working_deadline(request: RankRequest, now: float) -> float:
@@ -35,7 +37,7 @@ def absence_notes(paths: Iterable[str]) -> tuple[str, ...]:
 
 
 class Scorer(Protocol):
-    """Safe to share between threads."""
+    """Safe to share between threads. One that a deadline can cut short also has `texts(request)`."""
 
     @property
     def version(self) -> str:

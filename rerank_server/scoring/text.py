@@ -8,8 +8,9 @@ import numpy as np
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.request import RankRequest
+from rerank_server.core.text.document_text import texts_of
 from rerank_server.core.text.matcher import Matcher
-from rerank_server.scoring.ordering import strictly_falling, with_rest_below
+from rerank_server.scoring.falling import strictly_falling, with_rest_below
 from rerank_server.scoring.scorer import Scores, absence_notes, working_deadline
 
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -37,7 +38,8 @@ class TextScorer:
         if (n_read := len(scores.values)) == n_candidates:
             return scores
         note = f"The deadline let the model read only the first {n_read} of {n_candidates} documents."
-        return Scores(with_rest_below(scores.values, n_candidates - n_read), notes=(*scores.notes, note))
+        values = with_rest_below(scores.values, n_candidates - n_read)
+        return Scores(values, notes=(*scores.notes, note), is_short=True)
 
     def score_first(self, request: RankRequest, rows: Sequence[int], deadline: float = math.inf) -> Scores:
         """Score the candidates at `rows` from the first on, for as long as the deadline allows."""
@@ -52,6 +54,9 @@ class TextScorer:
         if (is_empty := np.isnan(scores)).any():
             scores[is_empty] = min(self._floor, 1.01 * scores[~is_empty].min(initial=0))
         return Scores(self._activated(scores), notes=absence_notes(absent))
+
+    def texts(self, request: RankRequest) -> list[str]:
+        return texts_of(self.matcher.text, request)
 
     def _activated(self, logits: np.ndarray) -> np.ndarray:
         """A sigmoid rounds large logits to the same float32, and their order must survive that."""

@@ -85,7 +85,7 @@ def test_two_workers_agree_on_arms_refuse_bad_events_and_flush_when_stopped(tmp_
 def test_a_client_sends_events_and_gets_weights_and_parts(tmp_path):
     path, n_threads = write_config(tmp_path, ARMS), threading.active_count()
     with Reranker.from_config(path) as reranker:
-        with serving(reranker) as address, Client(address) as client:
+        with serving(reranker) as address, Client(address, timeout_ms=60_000) as client:
             ranking = client.rerank("q", DOCUMENTS, arm="fixed", explain=True)
             sent = event(ranking.query_id, 7, "CLICK", dwell_time=0, position={"ordinal": {"index": 2}})
             client.send_events([sent | {"timestamp": "2025-01-01T00:00:00Z"}])

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from benchmarks.experiment_errors import off_policy_errors
-from rerank_server import RerankError
 from rerank_trainer.experiments.off_policy import LoggedChoices, as_mixture
 
 N_ITEMS = 34
@@ -72,5 +71,4 @@ def test_intervals_from_a_bandits_own_log_cover_the_truth():
 def test_untried_weights_are_a_mixture_of_their_nearest_neighbours():
     choices = [{"relevance": 1}, {"relevance": 1, "freshness": 1}, {"freshness": 1}]
     assert as_mixture({"relevance": 0.9, "freshness": 0.1}, choices).tolist() == [0.8, 0.2, 0]
-    with pytest.raises(RerankError, match="do not lie between"):
-        as_mixture({"diversity": 1}, choices)
+    assert as_mixture({"diversity": 1}, choices) is None

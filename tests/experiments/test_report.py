@@ -195,7 +195,7 @@ def test_daily_looks_at_a_a_tests_with_heavy_users_seldom_name_a_winner():
 
 
 def test_a_rehearsal_of_the_example_finds_both_adaptive_arms_better(tmp_path, show):  # noqa: F811
-    found = run_json("experiment", "simulate", "--config", EXAMPLE, "--html", tmp_path / "page.html")
+    found = run_json("experiment", "simulate", "--config", EXAMPLE, "--report", tmp_path / "page.html")
     assert sorted(found["verdict"]["better"]) == ["contextual", "learned"]
     assert [path.name for path in EXAMPLE.parent.glob("events.db*")] == []
     page = show(tmp_path / "page.html")
@@ -216,7 +216,7 @@ def test_a_searchers_context_stays_text_and_an_empty_log_has_a_report(tmp_path, 
             "x": {"share": 0},
         },
     )
-    words = ("experiment", "report", "--config", world.config.path, "--html", tmp_path / "page.html")
+    words = ("experiment", "report", "--config", world.config.path, "--report", tmp_path / "page.html")
     world.wait(0)
     assert "0 searches" in run(*words)[1]
     for n in range(40):
@@ -245,3 +245,20 @@ def test_the_log_becomes_judgments_at_the_ranks_really_shown(tmp_path):
     )
     assert [each["impressions"] for each in found["bias"]["positions"]] == [60] * 10
     assert found["dropped"]["the search chose its own model, arm or weights"]["count"] == 120
+
+
+def test_each_bandit_estimates_the_weights_that_it_can_and_counts_events_past_its_window(tmp_path):
+    varied = BANDIT | {"choices": {"relevant": {"relevance": 1}, "varied": {"diversity": 1}}}
+    world = World(tmp_path, {"a": {"share": 0.5, "bandit": BANDIT}, "b": {"share": 0.5, "bandit": varied}})
+    rankings = [world.search(f"u{n}") for n in range(80)]
+    clicks = [event(each.query_id, each.ids[0]) | {"timestamp": world.now_ms} for each in rankings]
+    world.reranker.send_events(clicks[:50])
+    world.wait(11)
+    world.reranker.send_events(clicks[50:])
+    bandits = report(world, untried=[{"relevance": 0.5, "diversity": 0.5}])["bandits"]
+    assert [len(bandits[name]["off_policy"]) for name in "ab"] == [2, 3]
+    assert [bandits[name]["n_late"] for name in "ab"] == [
+        sum(each.arm == name for each in rankings[50:]) for name in "ab"
+    ]
+    with pytest.raises(RerankError, match="do not lie between"):
+        report(world, untried=[{"freshness": 0.5, "diversity": 0.5}])

@@ -21,12 +21,13 @@ from rerank_server.core.features.feature_set import FeatureSet, Window
 from rerank_server.core.model_store import save_model
 from rerank_server.core.text.cache import ContentCache
 from rerank_server.core.text.network import Network
-from rerank_server.scoring.ordering import strictly_falling
+from rerank_server.scoring.falling import strictly_falling
 from rerank_server.scoring.sources import learned_paths
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.lambdamart.params import Params
 from rerank_trainer.lambdamart.training import train_lambdamart
 from rerank_trainer.text.embedding import write_embedded
+from tests.evaluation.in_process import run_json
 from tests.text.samples import CROSS_ENCODER, DOCUMENTS, E5, MINILM, QUERY, STORED, TEXTS, scores_of
 
 
@@ -38,14 +39,14 @@ def folder(request, exported):
 @pytest.fixture
 def reads(monkeypatch):
     """Lists the texts that go through a network. Each moves the clock on by a second."""
-    seen, run_sorted, now = [], Network._run_sorted, time.monotonic
+    seen, run_sorted, start = [], Network._run_sorted, time.monotonic()
 
     def counting(network, chunk, n_unpooled):
         seen.extend(chunk)
         return run_sorted(network, chunk, n_unpooled)
 
     monkeypatch.setattr(Network, "_run_sorted", counting)
-    monkeypatch.setattr(time, "monotonic", lambda: now() + len(seen))
+    monkeypatch.setattr(time, "monotonic", lambda: start + len(seen))
     return seen
 
 
@@ -183,6 +184,45 @@ def test_under_a_deadline_a_cascade_shortens_and_says_so(cascades, reads):
     assert late.order.tolist() == [4, 3, 2, 1, 0] and "to 0 of 3" in late.notes[0]
     alone = cascades.rank(replace(request, model="cross", deadline=time.monotonic() + 2))
     assert alone.order.tolist() == [0, 1, 2, 3] and "first 1 of 4" in alone.notes[0]
+
+
+def page_of(reranker, seconds, offset, **options):
+    request = build_request(QUERY, HITS, user_id="u", offset=offset, size=2, **options)
+    return reranker.rank(replace(request, deadline=time.monotonic() + seconds))
+
+
+@pytest.mark.parametrize("model", ["three", "cross"])
+def test_later_pages_follow_a_first_that_the_deadline_cut_short(cascades, reads, model):
+    first, later = page_of(cascades, 2, 0, model=model), page_of(cascades, 99, 2, model=model)
+    assert "deadline" in first.notes[0] and len(reads) == 1
+    assert (later.ids, later.scores.tolist(), later.notes) == (first.ids, first.scores.tolist(), first.notes)
+    edited = cascades.rerank(
+        QUERY, [each | {"text": "a"} for each in HITS], user_id="u", offset=2, model=model
+    )
+    anew = page_of(cascades, 99, 0, model=model)
+    assert edited.notes == anew.notes == () and anew.ids != first.ids
+    assert page_of(cascades, 99, 2, model=model).ids == anew.ids
+
+
+@pytest.mark.parametrize(("first_seconds", "later_seconds"), [(2, 99), (99, 2)])
+def test_an_experiments_pages_join_on_any_worker(
+    exported, configured, reads, tmp_path, first_seconds, later_seconds
+):
+    sections = {
+        "models": {
+            "both": {"cascade": ["first_stage", "cross"], "top": 5},
+            "cross": {"text_model": exported(CROSS_ENCODER), "cache_size": 0},
+        },
+        "objectives": {"diversity": {"fields": ["text"]}},
+        "experiment": {"name": "e", "arms": {"a": {"share": 1, "weights": {"relevance": 3, "diversity": 1}}}},
+    }
+    with configured(**sections) as one, configured(**sections) as other:
+        first = page_of(one, first_seconds, 0)
+        one.experiment.catch_up()
+        later = page_of(other, later_seconds, 2)
+    assert (later.ids, later.scores.tolist()) == (first.ids, first.scores.tolist())
+    report = run_json("experiment", "report", "--config", tmp_path / "rerank.yaml")
+    assert report["arms"]["a"]["n_shortened"] == len(first.notes) == (first_seconds == 2)
 
 
 @given(st.lists(st.floats(-1e30, 1e30, width=64), min_size=1))

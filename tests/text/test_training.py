@@ -45,7 +45,7 @@ def judged(n_queries, first=0):
 
 
 PARTS = Parts(judged(160), judged(30, 200), judged(40, 300))
-QUICK = {"epochs": 6, "learning_rate": 3e-3, "queries_per_step": 8, "n_negatives": 4}
+QUICK = {"epochs": 6, "learning_rate": 3e-3, "batch_queries": 8, "n_negatives": 4}
 
 
 def ndcg(scores):

@@ -16,7 +16,11 @@ from rerank_server.core.cluster import Connection, reason_of
 from rerank_server.experiments.store import FORMAT_VERSION, StoreError, UnreachableError
 
 TIMEOUT_SECONDS = 5
-WHOLE_SEARCH: dict[str, Any] = {"search_pipeline": "_none", "allow_partial_search_results": "false"}
+WHOLE_SEARCH: dict[str, Any] = {
+    "search_pipeline": "_none",
+    "allow_partial_search_results": "false",
+    "preference": "_primary",  # under segment replication, a refresh shows new writes there alone
+}
 # An index is visible a moment before its shards serve, as when another replica has just made it.
 _SHARD_START_SECONDS, _PAUSE_SECONDS = 3, 0.05
 _MARK = "rerank_log_format"

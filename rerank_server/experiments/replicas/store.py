@@ -14,6 +14,7 @@ from pathlib import Path
 
 import msgspec
 
+from rerank_server.core.clock import now_ms
 from rerank_server.core.cluster import Connection
 from rerank_server.core.events import Event
 from rerank_server.experiments.chores import Chore
@@ -37,7 +38,6 @@ from rerank_server.experiments.store import (
     StoreError,
     UnreachableError,
     new_secret,
-    now_ms,
 )
 
 SEND_EVERY_MS, BEAT_EVERY_MS, CLOSING_SECONDS = 200, 1000, 5

@@ -10,11 +10,13 @@ import polars as pl
 from rerank_server.config import Config
 from rerank_server.core.errors import RerankError
 from rerank_server.core.settings import DAY_MS
+from rerank_server.core.weights import spell_weights
 from rerank_server.experiments.assignment import Phase, read_split
 from rerank_server.experiments.settings import ExperimentConfig
 from rerank_server.experiments.store import FOREVER_MS, EventStore, Loss
 from rerank_trainer.experiments.bandit_report import describe_bandit
 from rerank_trainer.experiments.metrics import PREFERENCE, TITLES, ArmSearches
+from rerank_trainer.experiments.off_policy import as_mixture
 from rerank_trainer.experiments.replicas import describe_replicas, other_configs, with_phases
 from rerank_trainer.experiments.searches import bandits_of, opened_log, read_searches
 from rerank_trainer.experiments.statistics import ALPHA, Interval, always_valid, ratio_by_user, split_p_value
@@ -23,6 +25,7 @@ from rerank_trainer.experiments.verdict import reach_verdict
 N_LOOKS = 20
 _MORE_FIELDS = {
     "ild": pl.Float32,
+    "shortened": pl.Boolean,
     "latency_us": pl.UInt32,
     **dict.fromkeys(("model", "model_version", "design"), pl.String),
 }
@@ -35,6 +38,13 @@ def analyse(
     experiment: ExperimentConfig = config.require("experiment")
     if untried and not bandits_of(config):
         raise RerankError("--weights needs a bandit arm, whose logged probabilities the estimate rests on.")
+    grids = [[*each.choices_over(config.objectives.names).values()] for each in bandits_of(config).values()]
+    for weights in untried:
+        if all(as_mixture(weights, grid) is None for grid in grids):
+            raise RerankError(
+                f"--weights {spell_weights(weights)}: these do not lie between the bandit's choices, so the "
+                "log cannot speak for them. Add them to the bandit's `choices`."
+            )
     with opened_log(config) as store:
         if not (split := read_split(store, experiment.name)):
             raise RerankError(
@@ -156,6 +166,7 @@ def _operations(searches: pl.DataFrame) -> dict[str, Any]:
     models = searches.select("model", "model_version").drop_nulls("model").unique()
     return {
         "n_searches": searches.height,
+        "n_shortened": int(searches["shortened"].sum()),
         "latency_ms": {f"p{level}": latency_ms.quantile(level / 100) for level in (50, 95, 99)},
         "fallbacks": dict(searches["fallback"].drop_nulls().value_counts(sort=True).rows()),
         "models": sorted(f"{model} {version or ''}".strip() for model, version in models.rows()),

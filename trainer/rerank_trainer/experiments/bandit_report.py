@@ -29,13 +29,16 @@ def describe_bandit(
     names, weights = list(choices), list(choices.values())
     learned = Learner(config.require("experiment").name, arm, bandit, weights, config.log).latest(store)
     policies = [*zip(names, weights, np.eye(len(names)), strict=True)]
-    policies += [(spell_weights(each), dict(each), as_mixture(each, weights)) for each in untried]
+    for each in untried:
+        if (mixture := as_mixture(each, weights)) is not None:  # or it is another bandit's to estimate
+            policies.append((spell_weights(each), dict(each), mixture))
     log = _logged(bandit_searches(searches, bandit, [spell_weights(each) for each in weights]), len(names))
     return {
         "choices": choices,
         "n_searches": learned.n_searches,
         "n_capped": learned.n_capped,
         "n_anonymous": learned.n_anonymous,
+        "n_late": int((searches["waited_ms"] > bandit.reward_window).sum()),
         "n_changes": learned.n_changes,
         "contexts": [
             {

@@ -12,8 +12,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from rerank_server.core.errors import RerankError
-from rerank_server.core.weights import spell_weights
 from rerank_trainer.experiments.statistics import ALPHA, Interval
 
 # A context's mean for a choice starts from this many searches at the context's own mean.
@@ -70,7 +68,8 @@ class LoggedChoices:
         def interval(value: float, influence: np.ndarray) -> Interval:
             variance = max(np.square(np.bincount(self.users, influence)).sum(), least)
             reach = -special.stdtrit(max(n_effective - 1, 1), ALPHA / 2) * np.sqrt(variance)
-            return Interval(float(value), float(max(value - reach, 0)), float(min(value + reach, 1)))
+            low, high = np.clip([value - reach, value + reach], min(value, 0), max(value, 1)).tolist()
+            return Interval(float(value), low, high)
 
         return PolicyValue(
             interval(snips, weights * (self.rewards - snips) / weights.sum()),
@@ -88,15 +87,10 @@ class LoggedChoices:
         return float(self.rewards.var() * (np.square(n / n.sum()) / n_effective).sum())
 
 
-def as_mixture(weights: Mapping[str, float], choices: Sequence[Mapping[str, float]]) -> np.ndarray:
-    """Return chances of the nearest choices whose average is `weights`, which the log itself never tried."""
+def as_mixture(weights: Mapping[str, float], choices: Sequence[Mapping[str, float]]) -> np.ndarray | None:
+    """Return chances of the nearest choices whose average is `weights`, or None if those lie outside them."""
     names = sorted({name for each in (weights, *choices) for name in each})
     points = np.array([[each.get(name, 0) for name in names] for each in (weights, *choices)], float)
     wanted, *tried = points / points.sum(1, keepdims=True)
     solved = optimize.linprog(np.square(tried - wanted).sum(1), A_eq=np.transpose(tried), b_eq=wanted)
-    if not solved.success:
-        raise RerankError(
-            f"--weights {spell_weights(weights)}: these do not lie between the bandit's choices, so the log "
-            "cannot speak for them. Add them to the bandit's `choices`."
-        )
-    return solved.x.round(9).clip(0)
+    return solved.x.round(9).clip(0) if solved.success else None

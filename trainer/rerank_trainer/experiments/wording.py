@@ -47,15 +47,25 @@ def unlearned(bandit: Mapping[str, Any]) -> str:
             f" Not learned from, for want of a user id: {n_anonymous:,}."
             " Send a session's id as user_id, or set trust_anonymous."
         )
+    if n_late := bandit["n_late"]:
+        text += (
+            f" Searches with an event that came after the reward window: {n_late:,}."
+            " The bandit may have missed those, so send events sooner or raise reward_window."
+        )
     return text
 
 
 def accounts(report: Mapping[str, Any]) -> str:
     counts = [f"{report['events'][key]:,} {name}" for key, name in _EVENTS.items() if report["events"][key]]
+    shortened = (
+        f" The deadline cut the model short in {arm['n_shortened']:,} searches of {name}."
+        for name, arm in report["arms"].items()
+        if arm["n_shortened"]
+    )
     return (
         f"Events: {', '.join(counts) or 'none'}. Searches left out: {report['n_left_out']:,}; "
         f"not logged: {report['n_lost']:,}. Check of the split: p = {report['split']['p_value']:.3f}."
-    )
+    ) + "".join(shortened)
 
 
 def replicas(report: Mapping[str, Any]) -> list[str]:
