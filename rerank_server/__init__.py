@@ -1,5 +1,6 @@
 """Rerank search results, in process or over gRPC."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from rerank_server.core.model_store import load_model
     from rerank_server.reranker import Reranker
     from rerank_server.search.searcher import Searcher
+
+# ONNX Runtime would report to its makers and store a device id. It reads this once, as it loads.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["AsyncClient", "Client", "RerankError", "Reranker", "Searcher", "load_model"]
 

@@ -1,11 +1,13 @@
 """An OpenSearch client on which no failure passes silently."""
 
 import logging
+import ssl
 import time
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+import msgspec
 import opensearchpy
 from opensearchpy import exceptions
 
@@ -13,10 +15,19 @@ from rerank_server.core.cluster_settings import OpenSearchConfig
 from rerank_server.core.errors import RerankError
 
 RETRY_PAUSES_SECONDS = (0.25, 0.5, 1, 2, 4, 8)
-TOO_MANY_REQUESTS = 429
+TOO_MANY_REQUESTS, _UNAVAILABLE = 429, (502, 503, 504)
+_READS = ("/_search", "/_msearch", "/_mget", "/_count")
 
 # Failures reach the user as one message; without a handler, the library would print each with its traceback.
 logging.getLogger("opensearch").addHandler(logging.NullHandler())
+
+
+class _Serializer(opensearchpy.JSONSerializer):
+    def loads(self, s: str) -> Any:
+        try:
+            return msgspec.json.decode(s)
+        except msgspec.DecodeError:  # it is twice as fast, but refuses half of a surrogate pair
+            return super().loads(s)
 
 
 class Connection:
@@ -39,12 +50,17 @@ class Connection:
         for path in paths.values():
             if not path.is_file():
                 raise RerankError(f"{config_path}, opensearch: there is no file {path}.")
+        options.setdefault("ca_certs", ssl.get_default_verify_paths().cafile)  # or it would take certifi's
         if settings.username:  # the library would send Latin-1, where OpenSearch reads UTF-8
             credentials = f"{settings.username}:{settings.password.get_secret_value()}"
             options["http_auth"] = credentials.encode().decode("latin-1")
         if settings.aws:
             options["http_auth"] = _aws_signer(settings.aws.region, settings.aws.service)
         try:
+            if not address.port and address.scheme == "http":
+                self.url += ":9200"  # where the library dials, which a message must show
+            # Its own retries have no pause, and repeat writes too. One is left, for a connection gone stale.
+            options |= {"retry_on_status": (), "max_retries": 1, "serializer": _Serializer()}
             self.client = opensearchpy.OpenSearch(settings.url, timeout=timeout_s, pool_maxsize=8, **options)
         except ValueError as error:
             raise RerankError(
@@ -58,13 +74,14 @@ class Connection:
     def call(self, method: str, path: str, body: Any = None, **params: str | int) -> Any:
         """Send one request, pausing and repeating while the cluster is too busy."""
         headers = {"content-type": "application/x-ndjson"} if isinstance(body, str) else None
+        passing = (TOO_MANY_REQUESTS, *(_UNAVAILABLE if method == "GET" or path.endswith(_READS) else ()))
         for pause in (*self._pauses, None):
             try:
                 return self.client.transport.perform_request(
                     method, path, params=dict(params), body=body, headers=headers
                 )
             except exceptions.TransportError as error:
-                if error.status_code != TOO_MANY_REQUESTS or pause is None:
+                if error.status_code not in passing or pause is None:
                     raise RerankError(self._describe(error)) from error
                 time.sleep(pause)
             except exceptions.OpenSearchException as error:
@@ -106,7 +123,12 @@ class Connection:
                 f"Check the credentials under `opensearch` in {self.config_path}."
             )
         if error.error == "index_not_found_exception":
-            return f'{self.url} has no index "{self.index}". Check opensearch.index in {self.config_path}.'
+            name = (
+                error.info["error"].get("index", self.index) if isinstance(error.info, dict) else self.index
+            )
+            is_configured = name in self.index and self.config_path.exists()
+            place = f"opensearch.index in {self.config_path}" if is_configured else "the name"
+            return f'{self.url} has no index "{name}". Check {place}.'
         return (
             f"OpenSearch at {self.url} answered {error.status_code}: {reason_of(error.info or error.error)}."
         )

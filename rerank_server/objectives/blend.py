@@ -44,7 +44,7 @@ class Blender:
             if name not in known:
                 raise RerankError(
                     f"{where}.{name[:100]}: there is no such objective. {suggest(name[:100], known)} "
-                    "Declare others under `objectives`."
+                    "Declare it under `objectives`, or name a model that has it as a head."
                 )
 
     def likeness(self, request: RankRequest) -> Likeness | None:

@@ -15,6 +15,7 @@ class IndexFields:
         walked = list(_walk(mapping.get("properties", {}), "", None))
         self.settings = {path: settings for path, settings, _ in walked}
         self._parents = {path: parent for path, _, parent in walked if parent}
+        self._copies = {path: settings["copy_to"] for path, settings, _ in walked if "copy_to" in settings}
 
     def type_of(self, path: str) -> str | None:
         settings = self.settings.get(self._through_alias(path))
@@ -23,9 +24,7 @@ class IndexFields:
     def sources_of(self, path: str) -> list[str]:
         """Return the paths in `_source` that feed a field: through an alias, a multi-field or `copy_to`."""
         target = self._parents.get(own := self._through_alias(path), own)
-        copied = [
-            source for source, settings in self.settings.items() if target in settings.get("copy_to", ())
-        ]
+        copied = [source for source, targets in self._copies.items() if target in targets]
         return list(dict.fromkeys([path, target, *copied]))
 
     def _through_alias(self, path: str) -> str:

@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from rerank_server.core.cluster import Connection
-from rerank_server.core.document_fields import values_at
+from rerank_server.core.document_fields import DocumentFields, values_at
+from rerank_server.core.errors import RerankError
 from rerank_server.core.parsing import parse_date
 from rerank_server.core.request import FieldKind, FieldValues, RankRequest
 from rerank_server.core.tables import as_text
@@ -43,13 +45,11 @@ class NamedQueries:
         named = []
         for number, template in enumerate(queries.values()):
             with suppress(KeyError):  # the search lacks a value, so the feature is missing
-                named.append({"bool": {"must": render(template, values), "_name": f"feature {number}"}})
+                named.append({"bool": {"must": render(template, values), "_name": _name(number)}})
         indexes = self._indexes.values()
         sources = {source for path, _ in fields for index in indexes for source in index.sources_of(path)}
         body = {
             **search,
-            # Here they change neither what matches nor any score.
-            "post_filter": {"bool": {"filter": {"match_all": {}}, "should": named}},
             "_source": sorted(sources) or False,
             "fields": [
                 {"field": path, "format": "epoch_millis"}
@@ -59,14 +59,30 @@ class NamedQueries:
             "track_total_hits": False,
             "search_pipeline": "_none",
         }
-        # Only the URL's parameter prints the scores, and `_msearch` does not take it.
-        params = {"include_named_queries_score": "true"} | ({"preference": preference} if preference else {})
-        reply = self._cluster.call("POST", f"{self._cluster.index_path}/_search", body, **params)
-        self._cluster.check_whole(reply)
-        if any(hit["_index"] not in self._indexes for hit in reply["hits"]["hits"]):  # an alias has moved
+        hits = self._hits(body, named, preference)
+        if any(hit["_index"] not in self._indexes for hit in hits):  # an alias has moved
             before, self._indexes = self._indexes, self._read_mappings()
             if self._indexes.keys() != before.keys():
                 return self.fetch(search, queries, fields, about, preference)
+        return hits
+
+    def _hits(self, body: dict[str, Any], named: list[Any], preference: str | None) -> list[Hit]:
+        # Here they change neither what matches nor any score.
+        search = body | {"post_filter": {"bool": {"filter": {"match_all": {}}, "should": named}}}
+        # Only the URL's parameter prints the scores, and `_msearch` does not take it.
+        params = {"include_named_queries_score": "true"} | ({"preference": preference} if preference else {})
+        try:
+            reply = self._cluster.call("POST", f"{self._cluster.index_path}/_search", search, **params)
+            self._cluster.check_whole(reply)
+        except RerankError as error:
+            if len(named) < 2 or "maxClauseCount" not in str(error):
+                raise
+            # The engine's limit is on the clauses of all the features together.
+            hits, others = (self._hits(body, named[half::2], preference) for half in (0, 1))
+            scores = {(hit["_index"], hit["_id"]): hit.get("matched_queries", {}) for hit in others}
+            for hit in hits:
+                hit.setdefault("matched_queries", {}).update(scores.get((hit["_index"], hit["_id"]), {}))
+            return hits
         return reply["hits"]["hits"]
 
     def describe(
@@ -78,41 +94,45 @@ class NamedQueries:
     ) -> RankRequest:
         """Return `about` with these hits as its candidates."""
         matched = [hit.get("matched_queries", {}) for hit in hits]
-        names = [f"feature {number}" for number in range(len(queries))]
-        matrix = np.array([[each.get(name, np.nan) for name in names] for each in matched], np.float32)
+        scores = [[each.get(name) for each in matched] for name in map(_name, range(len(queries)))]
+        documents = DocumentFields([hit.get("_source", {}) for hit in hits])
+        names = {hit["_index"] for hit in hits}
+        indexes = {name: self._indexes.get(name) or IndexFields({}) for name in names}
         return replace(
             about,
             ids=[hit["_id"] for hit in hits],
             first_stage_scores=np.array([hit["_score"] for hit in hits], np.float32),
             columns=tuple(queries),
-            matrix=matrix.reshape(len(hits), len(names)),
-            fields={(path, kind): self._column(hits, path, kind) for path, kind in fields},
+            matrix=np.array(scores, np.float32).reshape(len(queries), len(hits)).T.copy(),
+            fields={key: self._column(hits, documents, indexes, *key) for key in fields},
             whole_documents=False,
         )
 
-    def _column(self, hits: Sequence[Hit], path: str, kind: FieldKind) -> FieldValues:
-        indexes = {
-            name: self._indexes.get(name) or IndexFields({}) for name in {hit["_index"] for hit in hits}
-        }
+    def _column(
+        self,
+        hits: Sequence[Hit],
+        documents: DocumentFields,
+        indexes: Mapping[str, IndexFields],
+        path: str,
+        kind: FieldKind,
+    ) -> FieldValues:
+        if self._is_date(path, kind):
+            counts, dates = _flat([hit.get("fields", {}).get(path, ()) for hit in hits])
+            return FieldValues(counts, np.floor(np.array(list(map(float, dates)))))
         sources = {name: index.sources_of(path) for name, index in indexes.items()}
-        is_date, found = self._is_date(path, kind), list[list[Any]]()
-        for hit in hits:
-            values: list[Any]
-            if is_date:
-                values = [math.floor(float(each)) for each in hit.get("fields", {}).get(path, ())]
-            else:
-                source = hit.get("_source", {})
-                values = [value for each in sources[hit["_index"]] for value in values_at(source, each)]
+        if all(each == [path] for each in sources.values()) and (plain := documents.get((path, kind))):
+            return plain
+        found: list[list[Any]] = []
+        for hit, source in zip(hits, documents.documents, strict=True):
+            values = [value for each in sources[hit["_index"]] for value in values_at(source, each)]
             if kind == "text":
                 found.append(list(map(as_text, values)))
             else:
                 is_boolean = indexes[hit["_index"]].type_of(path) == "boolean"
                 numbers = (_number(each, kind, is_boolean) for each in values)
                 found.append([number for number in numbers if math.isfinite(number)])
-        flat = [value for values in found for value in values]
-        return FieldValues(
-            np.array(list(map(len, found)), np.int32), flat if kind == "text" else np.array(flat, float)
-        )
+        counts, flat = _flat(found)
+        return FieldValues(counts, flat if kind == "text" else np.array(flat, float))
 
     def _is_date(self, path: str, kind: FieldKind) -> bool:
         """Only the engine can read a date in its mapping's own format."""
@@ -122,6 +142,14 @@ class NamedQueries:
     def _read_mappings(self) -> dict[str, IndexFields]:
         reply = self._cluster.call("GET", f"{self._cluster.index_path}/_mapping")
         return {name: IndexFields(index["mappings"]) for name, index in reply.items()}
+
+
+def _name(number: int) -> str:
+    return f"feature {number}"
+
+
+def _flat(lists: Sequence[Sequence[Any]]) -> tuple[np.ndarray, list[Any]]:
+    return np.array(list(map(len, lists)), np.int32), list(chain.from_iterable(lists))
 
 
 def _number(value: Any, kind: FieldKind, is_boolean: bool) -> float:

@@ -86,6 +86,8 @@ class Searcher:
             raise RerankError(
                 f"Put `{misplaced.pop().rstrip('_')}` in the body of a search that is reranked."
             )
+        if "filter_path" in params:
+            raise RerankError("Reranking reads the whole response. Leave out `filter_path`.")
         body.pop("ext")
         body |= {"ext": ext} if ext else {}
         start, size = int(body.get("from", 0)), int(body.get("size", 10))
@@ -130,7 +132,7 @@ class Searcher:
     def _rerank(self, hits: dict[str, Any], about: RankRequest, preference: str | None) -> dict[str, Any]:
         window, code = hits["hits"][: self._window], "feature_error"
         try:
-            request, code = self.request_for(window, about, preference), "server_error"
+            request, code = self.request_for(window, about, preference), "bad_request"
             ranking = self._reranker.rank(request)
         except RerankError as error:
             _log.warning("The search %s was not reranked: %s", about.query_id, error)

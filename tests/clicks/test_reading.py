@@ -92,11 +92,12 @@ def test_lines_that_are_not_events_are_reported(tmp_path, clean):
     assert [int(place.split()[-1]) for place in lost.examples] == [1, len(LOG) + 2, len(LOG) + 3]
 
 
-def test_impressions_say_what_was_shown_and_else_the_hit_list_does(tmp_path):
+@pytest.mark.parametrize("key", ["query_response_object_ids", "query_response_objects_ids"])
+def test_impressions_say_what_was_shown_and_else_the_hit_list_does(tmp_path, key):
     log = [
         search("s1", "lamp", ["a", "b", "c"]),
         event("impression", "s1", "b"),
-        {"query_id": "s2", "user_query": " lamp ", "query_response_objects_ids": ["c", "b"]},
+        {"query_id": "s2", "user_query": " lamp ", key: ["c", "b"]},
         event("click", "s2", "b", 99),
     ]
     labels = labels_of(tmp_path, log)

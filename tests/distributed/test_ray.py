@@ -80,6 +80,8 @@ def test_tasks_run_side_by_side_and_a_lost_one_runs_again(cluster, tmp_path):
         assert list(workers.starmap(meet, ["ab", "ba"])) == [("a", True), ("b", True)]
         with pytest.raises(RerankError, match=r"^Just these words\.$"):
             list(workers.starmap(refuse, [()]))
+        with pytest.raises(RerankError, match="no room"):
+            list(replace(workers, n_threads=3, timeout_s=1).starmap(refuse, [()]))
 
 
 def test_trees_are_those_of_one_machine_though_a_worker_is_killed(cluster):

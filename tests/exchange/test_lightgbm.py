@@ -54,7 +54,11 @@ def test_importance_matches_lightgbm(load, ours, theirs):
     assert load(booster.model_to_string()).importance(ours) == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("spell", [lambda n: f"genre é{n}", lambda n: 100 - 2 * n], ids=["text", "numbers"])
+@pytest.mark.parametrize(
+    "spell",
+    [lambda n: f"genre é{n}", lambda n: 100 - 2 * n, lambda n: 1e7 + n],
+    ids=["text", "numbers", "floats"],
+)
 def test_pandas_categories_are_read_by_value(load, spell):
     X, y = training_data()
     frame = pd.DataFrame({"a": X[:, 0], "same": pd.Categorical(["x"] * len(X)), "b": X[:, 1]})

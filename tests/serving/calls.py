@@ -1,6 +1,5 @@
 """Runs a worker in this process, and calls it over HTTP."""
 
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -33,12 +32,3 @@ def samples(http, name, **labels):
         for sample in family.samples
         if sample.name == name and labels.items() <= sample.labels.items()
     ]
-
-
-def eventually(condition):
-    """The limit only keeps a broken test from hanging."""
-    for _ in range(1200):
-        if found := condition():
-            return found
-        time.sleep(0.05)
-    raise AssertionError("the condition never held")

@@ -15,8 +15,8 @@ from rerank_server.core.cpus import usable_cpus
 from rerank_server.scoring.scorer import Scores
 from rerank_server.transport.admission import SLOW_QUEUE
 from rerank_server.transport.grpc_server import serving
-from tests.serving.calls import eventually
 from tests.serving.stumps import DOCUMENTS, paying
+from tests.waiting import eventually
 
 OK, REFUSED = grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED
 
@@ -66,7 +66,7 @@ def test_a_request_that_expired_in_the_queue_is_never_scored(caplog):
     ):
         (first,) = burst(channel, 1)
         eventually(lambda: held.begun)
-        assert {call.code() for call in burst(channel, 1, timeout=1)} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+        assert {call.code() for call in burst(channel, 1, timeout=3)} == {grpc.StatusCode.DEADLINE_EXCEEDED}
         eventually(lambda: "deadline passed" in caplog.text)
         held.release.set()
         assert first.code() == OK

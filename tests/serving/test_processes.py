@@ -10,17 +10,18 @@ import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 
+from benchmarks.servers import workers_of
 from rerank_server import Client, RerankError
 from rerank_server.core.model_store import save_model
 from rerank_server.transport import worker
 from tests.commands import RERANK, refusal
-from tests.serving.calls import eventually, samples, worker_for
+from tests.serving.calls import samples, worker_for
 from tests.serving.stumps import DOCUMENTS, paying
+from tests.waiting import eventually, is_running
 
 
 def test_under_repeated_swaps_each_reply_is_one_models_and_old_ones_are_freed(tmp_path, monkeypatch):
@@ -38,7 +39,7 @@ def test_under_repeated_swaps_each_reply_is_one_models_and_old_ones_are_freed(tm
 
     with (
         worker_for(paying(1), tmp_path) as server,
-        Client(server.grpc) as client,
+        Client(server.grpc, timeout_ms=60_000) as client,
         ThreadPoolExecutor(6) as callers,
     ):
         calls = callers.map(keep_calling, range(6))
@@ -71,26 +72,19 @@ def two_workers(folder):
             yield (
                 process,
                 addresses["grpc"],
-                httpx.Client(base_url=addresses["http"], trust_env=False, headers={"connection": "close"}),
+                httpx.Client(
+                    base_url=addresses["http"], trust_env=False, timeout=60, headers={"connection": "close"}
+                ),
             )
         finally:
             process.terminate()
-
-
-def workers_of(process):
-    children = [
-        pid
-        for path in Path(f"/proc/{process.pid}/task").glob("*/children")
-        for pid in path.read_text().split()
-    ]
-    return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
 
 
 def rewards_at(address):
     """Each new client has its own connection, so twenty reach both workers."""
     rewards = set()
     for _ in range(20):
-        with Client(address) as client:
+        with Client(address, timeout_ms=60_000) as client:
             rewards.add(float(client.rerank("", DOCUMENTS).scores[0]))
     return rewards
 
@@ -98,11 +92,6 @@ def rewards_at(address):
 def versions_at(http):
     with suppress(httpx.TransportError):
         return [sample.labels["version"] for sample in samples(http, "rerank_model_info")]
-
-
-def is_running(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="several workers need Linux")
@@ -117,17 +106,20 @@ def test_workers_share_the_load_reload_together_and_are_replaced(tmp_path):
         eventually(lambda: versions_at(http) == [paying(2).version] * 2)
 
         (tmp_path / "ltr" / "forest.npz").write_bytes(b"cut short")
-        with Client(address) as client, pytest.raises(RerankError, match="checksum is wrong"):
+        with (
+            Client(address, timeout_ms=60_000) as client,
+            pytest.raises(RerankError, match="checksum is wrong"),
+        ):
             client.reload()
         assert rewards_at(address) == {2}
 
         # The new worker finds other files than its sibling serves, and both must end with the same.
         save_model(paying(3), tmp_path / "ltr")
-        os.kill(workers_of(process)[0], signal.SIGKILL)
+        os.kill(workers_of(process.pid)[0], signal.SIGKILL)
         eventually(lambda: versions_at(http) == [paying(3).version] * 2)
         assert rewards_at(address) == {3}
 
-        pids = workers_of(process)
+        pids = workers_of(process.pid)
         process.terminate()
         assert process.wait(60) == 0 and len(pids) == 2 and not any(map(is_running, pids))
     messages = [json.loads(line)["message"] for line in (tmp_path / "log").read_text().splitlines()]
@@ -141,7 +133,7 @@ def test_workers_share_the_load_reload_together_and_are_replaced(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="several workers need Linux")
 def test_workers_end_when_their_supervisor_is_killed(tmp_path):
     with two_workers(tmp_path) as (process, _, _):
-        pids = workers_of(process)
+        pids = workers_of(process.pid)
         process.kill()
         eventually(lambda: len(pids) == 2 and not any(map(is_running, pids)))
 

@@ -101,8 +101,10 @@ def test_the_example_is_what_deploy_would_send_and_a_dry_run_shows_no_token(tmp_
     assert shown == json.loads((EXAMPLES / "stock-pipeline.json").read_text())
 
 
-def test_deploy_sets_up_a_connector_that_gets_scores_in_the_hits_own_order(tmp_path, cluster):
+@pytest.mark.parametrize("trusted", [[VENDOR], VENDOR, json.dumps([VENDOR])])
+def test_deploy_sets_up_a_connector_that_gets_scores_in_the_hits_own_order(tmp_path, cluster, trusted):
     (url, state), model = cluster, paying(2)
+    state["settings"][TRUSTED] = trusted
     save_model(model, tmp_path / "ltr")
     sections = {
         "features": {"price": {"field": "price"}},

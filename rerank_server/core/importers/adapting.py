@@ -67,6 +67,11 @@ def with_definitions(model: TreeModel, configured: FeatureSet) -> TreeModel:
     if "imported_from" in model.facts:
         hashed, expected = set(features.categorical), set(model.facts.get("categorical", ()))
         for name in used_features(model):
+            if name in (hashed & model.categorical) - expected:
+                raise FeatureMismatchError(
+                    f'it reads "{name}" as codes that its file does not explain. Train it on a data frame in '
+                    "which that column has the type `category`"
+                )
             if name in hashed - expected:
                 raise FeatureMismatchError(f'it reads "{name}" as a number. Remove `categorical: true`')
             if name in expected - hashed:

@@ -45,9 +45,9 @@ def _aliases(name: str, words: Sequence[Any]) -> list[tuple[int, int]]:
     """An array stands for text by its code. A whole number can only stand for itself."""
     if all(isinstance(word, str) for word in words):
         return [(code, category_code(word)) for code, word in enumerate(words)]
-    if all(type(word) is int and 0 <= word <= 2**24 for word in words):
-        return [(word, category_code(str(word))) for word in words]
+    if all(type(word) in (int, float) and 0 <= word <= 2**24 and word == int(word) for word in words):
+        return [(word, category_code(str(word))) for word in map(int, words)]
     raise RerankError(
         f'the categories of "{name}" are neither text nor whole numbers from 0 to 2**24. '
-        "Train on the column as text, or on its `.cat.codes`"
+        "Train on the column as text"
     )

@@ -51,7 +51,8 @@ def _ubi_event(event: Document) -> Record:
 
 def _ubi_query(query: Document) -> Record:
     get = query.get
-    hits = get("query_response_hit_ids") or get("query_response_objects_ids") or []
+    hits = get("query_response_hit_ids") or get("query_response_object_ids")
+    hits = hits or get("query_response_objects_ids") or []
     return Record(
         SEARCH,
         query["query_id"],

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,8 @@ from zipfile import BadZipFile
 
 import numpy as np
 from platformdirs import user_cache_dir
+
+from rerank_server.core import clock
 
 # An index's statistics drift, and with them its scores, so older batches are not mixed with new ones.
 KEPT_FOR_MS = 24 * 3600 * 1000
@@ -25,7 +26,7 @@ class KeptBatches:
     """
 
     def __init__(self, identity: str) -> None:
-        root, now_ms = Path(user_cache_dir("rerank-server")) / "feature-logs", time.time_ns() // 10**6
+        root, now_ms = Path(user_cache_dir("rerank-server")) / "feature-logs", clock.now_ms()
         key, self.started_ms = hashlib.sha256(identity.encode(errors="replace")).hexdigest()[:32], now_ms
         with suppress(OSError):
             root.mkdir(parents=True, exist_ok=True, mode=0o700)

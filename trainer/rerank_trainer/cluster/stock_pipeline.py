@@ -104,7 +104,13 @@ def _allow(cluster: Cluster, url: str) -> None:
     """Setting the list of trusted endpoints replaces it, so ours is added to what it holds."""
     found = cluster.call("GET", "/_cluster/settings", include_defaults="true", flat_settings="true")
     current = {**found.get("defaults", {}), **found.get("persistent", {}), **found.get("transient", {})}
-    trusted = list(dict.fromkeys([*current.get(_TRUSTED, ()), f"^{re.escape(url)}$"]))
+    if isinstance(before := current.get(_TRUSTED, []), str):  # the engine gives a list as it was written
+        before = (
+            json.loads(before)
+            if before.startswith('["')
+            else [*filter(None, map(str.strip, before.split(",")))]
+        )
+    trusted = list(dict.fromkeys([*before, f"^{re.escape(url)}$"]))
     if str(current.get(_PRIVATE)).lower() != "true" and _is_private(urlsplit(url).hostname or ""):
         raise RerankError(
             f"{url} is a private address, which ml-commons calls only if the cluster setting {_PRIVATE} "

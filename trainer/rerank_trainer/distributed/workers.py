@@ -1,6 +1,7 @@
 """A number of workers on a Ray cluster, and independent tasks on them."""
 
 import itertools
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -46,7 +47,7 @@ class Workers:
                 if not begun:
                     return
                 if begun[0] in running + new:
-                    ray.wait(running + new)
+                    self._wait(running + new)
                 else:
                     with plain_errors():
                         result = ray.get(begun.popleft())
@@ -54,6 +55,17 @@ class Workers:
         finally:
             for unfinished in begun if ray.is_initialized() else ():
                 ray.cancel(unfinished)
+
+    def _wait(self, tasks: list[Any]) -> None:
+        """Ray itself would wait for ever for a node that has room."""
+        had_room_at = time.monotonic()
+        while not ray.wait(tasks, timeout=1)[0]:
+            if any(
+                node["Alive"] and node["Resources"].get("CPU", 0) >= self.n_threads for node in ray.nodes()
+            ):
+                had_room_at = time.monotonic()
+            elif time.monotonic() - had_room_at > self.timeout_s:
+                raise self.no_room()
 
     @contextmanager
     def places(self) -> Iterator[PlacementGroup]:

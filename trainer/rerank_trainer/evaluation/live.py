@@ -1,12 +1,12 @@
 """Ranks a dataset's queries by real searches, with and without the pipeline."""
 
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rerank_server.config import Config
+from rerank_server.core import clock
 from rerank_server.core.errors import RerankError
 from rerank_server.core.model import Model
 from rerank_server.core.request import FieldKind
@@ -102,9 +102,7 @@ def check_reranked(reply: dict[str, Any], query: str) -> None:
 
 def check_version(outcome: dict[str, Any], model: Model | Scorer) -> None:
     if outcome["model_version"] != model.version:
-        raise RerankError(
-            f'The server holds another version of "{outcome["model"]}". Restart `rerank serve`.'
-        )
+        raise RerankError(f'The server holds another version of "{outcome["model"]}". Run `rerank deploy`.')
 
 
 def _outcome(reply: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +145,7 @@ def _queries_of(dataset: RankingDataset) -> list[JudgedQuery]:
     if dataset.queries is None or dataset.doc_ids is None or not all(dataset.queries):
         raise RerankError("Live searches need every query's text and the documents' ids. Use --judgments.")
     times, contexts = (dataset.provenance.get(key, {}) for key in ("times_ms", "contexts"))
-    now_ms, queries = dataset.provenance.get("logged_at_ms", time.time_ns() // 10**6), []
+    now_ms, queries = dataset.provenance.get("logged_at_ms", clock.now_ms()), []
     for at, (query_id, text) in enumerate(zip(dataset.query_ids.tolist(), dataset.queries, strict=True)):
         rows = slice(*dataset.offsets[at : at + 2])
         grades = dict(zip(dataset.doc_ids[rows].tolist(), dataset.labels[rows].tolist(), strict=True))

@@ -1,6 +1,5 @@
 """Checks an installation from the config to a live score, and says how to mend what fails."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from rerank_server.config import Config, load_config
+from rerank_server.core import clock
 from rerank_server.core.errors import RerankError
 from rerank_server.reranker import Reranker
 from rerank_server.scoring.scorer import Scorer
@@ -118,7 +118,7 @@ class Checkup:
         return "It answers through the pipeline, with these models."
 
     def _compare_scores(self) -> str:
-        config, now_ms, n_scores = self._config, time.time_ns() // 10**6, 0
+        config, now_ms, n_scores = self._config, clock.now_ms(), 0
         queries = [
             JudgedQuery(text, text, {}, now_ms, self._context)
             for text in self._queries or self._sample_queries()

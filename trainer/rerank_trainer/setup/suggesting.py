@@ -57,11 +57,14 @@ def suggest_config(fields: Sequence[FieldProfile], index: str, now: datetime.dat
     categories = _named_first(list(filter(_is_category, varied)), _CATEGORY_WORDS)
     single, names = [each for each in categories if not each.is_list], _names(useful)
     features = {
-        "How well each field matches.": {"engine": {"first_stage": "score"}, **dict(_matches(paths, names))},
+        "How well each field matches.": {
+            "first_stage": {"first_stage": "score"},
+            **dict(_matches(paths, names)),
+        },
         "A closer look at the main text.": dict(_close_matches(main, title, names)),
         "The same scores, set against the best in the window.": {
             f"{name}_share": {"relative": name}
-            for name in ("engine", *(f"{names[each.path]}_bm25" for each in main))
+            for name in ("first_stage", *(f"{names[each.path]}_bm25" for each in main))
         },
         "Facts about the document.": {
             **{f"{names[each.path]}_value": {"field": each.path} for each in numbers},
