@@ -24,7 +24,7 @@ import polars as pl
 
 from benchmarks.machine import cpu_name, print_table
 from benchmarks.public_data import msrd_features
-from rerank_cli.commands.train import train_and_save
+from rerank_cli.commands.training_run import train_and_save
 from rerank_cli.demo.collection import read_collection
 from rerank_cli.demo.run import indexed
 from rerank_server.config import Config

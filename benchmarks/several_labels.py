@@ -31,7 +31,7 @@ def with_few_judgments(part: RankingDataset, rng: np.random.Generator) -> Rankin
 
 def trained(fold: Fold, names: list[str], method: str, **settings: object) -> list[float]:
     model = train_model(*fold[:2], params_class(method).checked(**settings), RunOptions(n_jobs=1))
-    return list(Objectives(model, names, fold[2], DEFAULT_METRIC).measure().values())
+    return list(Objectives(model, names, fold[2], DEFAULT_METRIC, fold[0]).measure().values())
 
 
 def few_labels(fold: Fold, seed: int) -> dict[str, float]:

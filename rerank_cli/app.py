@@ -58,7 +58,8 @@ def main() -> None:
     from rerank_server.core.errors import RerankError
 
     # SIGTERM unwinds like Ctrl-C, so that both stop child processes and leave no half-written file.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGINT):  # a script's `&` would have SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     try:
         create_app()()
     except RerankError as error:

@@ -27,7 +27,7 @@ DEFAULT_CONFIG = Path("rerank.yaml")
 Sources = Annotated[list[Path], Parameter(negative="")]
 OutputFormat = Annotated[
     Literal["workbench", "trec", "csv", "parquet"] | None,
-    Parameter(help="Format to write. By default the suffix tells: .json, .qrels or .txt, .csv, .parquet."),
+    Parameter(name="--format", help="By default the suffix tells: .json, .qrels or .txt, .csv, .parquet."),
 ]
 ConfigPath = Annotated[Path, Parameter(help="The rerank.yaml to use.")]
 
@@ -79,10 +79,15 @@ DEFAULT_OPTIONS = JudgmentOptions()
 
 def note_dropped(dropped: "Mapping[str, Dropped]") -> None:
     """Say on stderr which rows were not used, and why."""
+    from rerank_trainer.judgments.merging import MERGED
+
     for reason, rows in dropped.items():
         more = "; ..." if rows.count > len(rows.examples) else ""
         examples = f" ({'; '.join(rows.examples)}{more})" if rows.examples else ""
-        note(f"Left out {rows.count:,} {'row' if rows.count == 1 else 'rows'}: {reason}{examples}")
+        if reason == MERGED:
+            note(f"Further grades of a query and document, merged into its mean: {rows.count:,}{examples}")
+        else:
+            note(f"Left out {rows.count:,} {'row' if rows.count == 1 else 'rows'}: {reason}{examples}")
 
 
 def refuse_to_overwrite(out: Path, sources: Sequence[Path]) -> None:

@@ -27,7 +27,7 @@ def build(*, opensearch_version: str = "3.5.0", out: Path = Path(), json: JsonFl
     with replacing(target) as draft:
         shutil.copyfile(archive, draft)
     if json:
-        print_json({"path": str(target), "opensearch_version": version})
+        print_json({"out": str(target), "opensearch_version": version})
     else:
         say(str(target))
         note(f"On every node, run this and restart: bin/opensearch-plugin install --batch {target.as_uri()}")

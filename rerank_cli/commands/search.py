@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from cyclopts import Parameter, validators
 
 from rerank_cli.commands.judgments import DEFAULT_CONFIG, DEFAULT_OPTIONS, ConfigPath, JudgmentOptions
-from rerank_cli.commands.serve import DEFAULT_ACCESS, ServerAccess, server_settings, wait_for_signal
+from rerank_cli.commands.serve import wait_for_signal
+from rerank_cli.commands.server_access import DEFAULT_ACCESS, ServerAccess, server_settings
 from rerank_cli.output import JsonFlag, note, print_json, print_table, say
 from rerank_server.core.errors import RerankError
 

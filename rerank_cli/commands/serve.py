@@ -1,49 +1,19 @@
 """`rerank serve`."""
 
 import gc
-import os
 import signal
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
 from rerank_cli.commands.judgments import DEFAULT_CONFIG
+from rerank_cli.commands.server_access import server_settings
 from rerank_cli.output import JsonFlag, print_json, say
 from rerank_server.core.errors import RerankError
 
 if TYPE_CHECKING:
-    from rerank_server.client import Client
-    from rerank_server.core.server_settings import ServerConfig
-
-TOKEN_VARIABLE = "RERANK_TOKEN"
-
-
-@Parameter(name="*", group="Calling a server that has TLS")
-@dataclass(frozen=True, kw_only=True)
-class ServerAccess:
-    """The token comes from the config, or RERANK_TOKEN.
-
-    Attributes:
-        ca_cert: Authorities to trust; by default the system's.
-        client_cert: A certificate and its key, for mutual TLS.
-    """
-
-    ca_cert: Path | None = None
-    client_cert: tuple[Path, Path] | None = None
-
-    def client(self, config: Path, address: str, timeout_ms: float = 5000) -> "Client":
-        from rerank_server.client import Client
-
-        settings = server_settings(config, {})
-        token, tls = settings.plain_token, self.ca_cert or bool(settings.tls)
-        return Client(address, timeout_ms=timeout_ms, token=token, tls=tls, client_cert=self.client_cert)
-
-
-DEFAULT_ACCESS = ServerAccess()
+    pass
 
 
 def serve(
@@ -123,20 +93,6 @@ def serve(
         else:
             say(f"Serving {', '.join(models)} over gRPC at {grpc}{f', and at {http}' if http else ''}.")
         wait_for_signal()
-
-
-def server_settings(config: Path | None, flags: dict[str, Any], home: Path | None = None) -> "ServerConfig":
-    """Flags win over the config, and the config's token over the environment's."""
-    from pydantic import TypeAdapter
-
-    from rerank_server.config import load_config
-    from rerank_server.core.server_settings import ServerConfig
-    from rerank_server.core.validation import validated
-
-    written = dict(load_config(config).server.resolved(home or config.parent)) if config else {}
-    written["token"] = written.get("token") or os.environ.get(TOKEN_VARIABLE) or None
-    given = {name: value for name, value in flags.items() if value is not None}
-    return validated(TypeAdapter(ServerConfig), written | given, "The server's options")
 
 
 def wait_for_signal() -> None:

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     import numpy as np
 
     from rerank_server.config import Config
-    from rerank_server.core.model import Model
-    from rerank_server.core.text.manifest import Manifest
     from rerank_server.core.text.matcher import Matcher
     from rerank_server.core.text.settings import DocumentText, TextSettings
     from rerank_trainer.datasets.dataset import RankingDataset
@@ -87,14 +85,14 @@ class Schedule:
     Attributes:
         epochs: Passes over the queries; 1 by default. The best on the validation queries is kept.
         learning_rate: 0.00003 for a transformer and 0.001 for DSSM by default.
-        queries_per_step: 16 by default.
+        batch_queries: 16 by default.
         frozen_layers: How many of the lowest layers stay as they are, which saves time.
         random_state: The seed.
     """
 
     epochs: int | None = None
     learning_rate: float | None = None
-    queries_per_step: int | None = None
+    batch_queries: int | None = None
     frozen_layers: int | None = None
     random_state: Annotated[int | None, Parameter(alias="--seed")] = None
 
@@ -155,6 +153,7 @@ def train(
     mining = {"n_negatives": n_negatives, "hard_share": hard_share, "refresh_every": refresh_every}
     recipe, config = Recipe.checked(**vars(schedule), **mining, loss=loss), source.load_config()
     model = options.load(base)
+    from rerank_trainer.evaluation.held_out import unseen_test
     from rerank_trainer.text.export import check_replaceable
     from rerank_trainer.text.training import text_parts, train_text_model
 
@@ -171,9 +170,9 @@ def train(
     )
     with progress_bar("Training", recipe.epochs * parts.train.n_queries * (folds or 1)) as advance:
         manifest = train_text_model(model, parts, texts, recipe, out, n_folds=folds, progress=advance)
-    test = _unseen(parts, manifest)
+    test = unseen_test(parts, manifest)
     scores = {"model": _scores(_matcher(out), test, texts)} if test else {}
-    _report(out, manifest.facts["history"], test, scores, json)
+    _report(out, manifest.facts["history"], parts, test, scores, json)
 
 
 @text_app.command
@@ -201,6 +200,7 @@ def distil(
     """
     from rerank_server.core.model_store import check_replaceable as check_for_trees
     from rerank_server.core.model_store import save_model
+    from rerank_trainer.evaluation.held_out import unseen_test
     from rerank_trainer.evaluation.offline import score_rows
     from rerank_trainer.text.distilling import distil_trees, inherited_facts, teacher_logits
     from rerank_trainer.text.recipe import Recipe
@@ -227,7 +227,7 @@ def distil(
         trees = distil_trees(parts.train, _scores(expert, parts.train, texts, top), recipe.random_state)
         trees.facts["seen_queries"] = inherited_facts(trees.facts, known.facts)["seen_queries"]
         save_model(trees, out)
-        history, test = [], _unseen(parts, trees)
+        history, test = [], unseen_test(parts, trees)
         scores = {"model": score_rows(test, trees)} if test else {}
     else:
         from rerank_trainer.text.lessons import Taught
@@ -240,9 +240,11 @@ def distil(
         with progress_bar("Training", recipe.epochs * parts.train.n_queries) as advance:
             lessons = Taught(parts.train, own, logits)
             manifest = train_text_model(model, parts, own, recipe, out, lessons=lessons, progress=advance)
-        history, test = manifest.facts["history"], _unseen(parts, manifest)
+        history, test = manifest.facts["history"], unseen_test(parts, manifest)
         scores = {"model": _scores(_matcher(out), test, own)} if test else {}
-    _report(out, history, test, scores | ({"teacher": _scores(expert, test, texts)} if test else {}), json)
+    _report(
+        out, history, parts, test, scores | ({"teacher": _scores(expert, test, texts)} if test else {}), json
+    )
 
 
 @text_app.command
@@ -321,17 +323,10 @@ def _scores(
         return served_scores(matcher, dataset, texts, top=top, progress=advance)
 
 
-def _unseen(parts: "Parts", learner: "Manifest | Model") -> "RankingDataset | None":
-    """An earlier stage or a teacher may have had some of the test queries."""
-    from rerank_trainer.holdout import seen_in_training
-
-    test = parts.test and parts.test.take(~seen_in_training(parts.test, learner))
-    return test if test and test.n_queries else None
-
-
 def _report(
     out: Path,
     history: list[float],
+    parts: "Parts",
     test: "RankingDataset | None",
     scores: "dict[str, np.ndarray]",
     json: bool,
@@ -342,15 +337,15 @@ def _report(
     from rerank_trainer.evaluation.held_out import HeldOut
     from rerank_trainer.evaluation.offline import rank_offline
 
-    metrics: dict[str, Any] = {"validation": history}
+    metrics: dict[str, Any] = {"validation": {"ndcg@10": max(history)}} if history else {}
     if test:
         known, gain = (
             {name: np.nan_to_num(each, nan=-np.inf) for name, each in scores.items()},
-            choose_gain(test.labels),
+            choose_gain(parts.labels),
         )
         metrics["test"] = HeldOut(test, rank_offline(test, known, gain), gain).to_json()
     if json:
-        print_json({"out": str(out), "metrics": metrics})
+        print_json({"out": str(out), "metrics": metrics, "history": history})
         return
     say(f"Saved the model to {out}.")
     if history:

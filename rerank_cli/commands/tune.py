@@ -8,13 +8,7 @@ from rerank_cli.commands.data import DEFAULT_DATA, DataOptions
 from rerank_cli.commands.ray_options import DEFAULT_RAY, RayOptions
 from rerank_cli.commands.results import print_summaries, save_report
 from rerank_cli.commands.settings import DEFAULT_SETTINGS, Settings
-from rerank_cli.commands.train import (
-    DEFAULT_TRAINING,
-    TrainingOptions,
-    beside,
-    describe_saved,
-    train_and_save,
-)
+from rerank_cli.commands.training_options import DEFAULT_TRAINING, TrainingOptions
 from rerank_cli.output import JsonFlag, note, print_json, progress_bar, say
 
 
@@ -38,7 +32,9 @@ def tune(
         test_share: Share of the queries that the search never sees, to measure its result on; 0.2 by default.
         folds: Cross-validate each trial in this many folds; by default 5 where queries are few.
     """
+    from rerank_cli.commands.training_run import beside, describe_saved, train_and_save
     from rerank_trainer.evaluation.held_out import rank_test
+    from rerank_trainer.fitting import RunOptions
     from rerank_trainer.holdout import DEFAULT_TEST_SHARE, given_parts
     from rerank_trainer.reports.wording import as_flags, scope
     from rerank_trainer.tuning import Journal, search, validation_folds, with_settings
@@ -71,10 +67,9 @@ def tune(
             parts,
             with_settings(fixed, best.settings),
             out,
+            RunOptions(n_jobs=options.n_jobs, workers=workers),
             {"tuning": found},
             traces_front=bool(options.report),
-            n_jobs=options.n_jobs,
-            workers=workers,
         )
         comparison = held_out.compare() if (held_out := rank_test(parts, model)) else None
         if options.report:
@@ -82,8 +77,8 @@ def tune(
 
     if json:
         saved = {**describe_saved(model, out), "settings": best.settings}
-        test = comparison and comparison.to_json()
-        print_json({**account, **saved, "metrics": model.facts["metrics"], "test": test})
+        compared = comparison and comparison.to_json()
+        print_json({**account, **saved, "metrics": model.facts["metrics"], "comparison": compared})
         return
     say(f"Best of {len(journal.trials):,} trials: {as_flags(best.settings)}")
     n_queries = sum(valid.n_queries for _, valid in validation)

@@ -36,7 +36,7 @@ def test_a_trained_model_is_served(folder):
     X = learnable(seed=1)[0][:20]
     with (
         running("serve", "--model", "ltr", "--grpc-port", 0, cwd=folder) as server,
-        Client(server["grpc"]) as client,
+        Client(server["grpc"], timeout_ms=60_000) as client,
     ):
         ranking = client.rerank("", features=X)
     model = load_model(folder / "ltr")

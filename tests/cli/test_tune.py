@@ -35,8 +35,8 @@ def test_the_search_starts_at_the_defaults_and_saves_the_best():
     assert found["settings"] == max(trials, key=lambda trial: trial["value"] or 0)["settings"]
     assert load_model("m").facts["params"].items() >= {**found["settings"], "max_leaves": 4}.items()
     again = run_json("evaluate", "--data", "data.txt", "--model", "m")
-    assert found["test"]["n_queries"] == again["n_queries"] == 10
-    assert found["test"]["rankers"]["model"]["ndcg@10"] == again["rankers"]["m"]["ndcg@10"]
+    assert found["comparison"]["n_queries"] == again["n_queries"] == 10
+    assert found["comparison"]["rankers"]["model"]["ndcg@10"] == again["rankers"]["m"]["ndcg@10"]
 
 
 def test_the_printed_settings_train_the_same_model():
@@ -54,7 +54,10 @@ def test_the_test_queries_have_no_say(tmp_path):
     write_letor(tmp_path / "data.txt", X, np.where(qid < 10, 3 - y, y), qid)
     after = run_json(*TUNE, "--split", "split.csv", "--out", "b", "--trials", 4)
     assert trials_of("a") == trials_of("b")
-    assert after["test"]["rankers"]["model"]["ndcg@10"] < before["test"]["rankers"]["model"]["ndcg@10"] - 0.3
+    assert (
+        after["comparison"]["rankers"]["model"]["ndcg@10"]
+        < before["comparison"]["rankers"]["model"]["ndcg@10"] - 0.3
+    )
 
 
 def test_a_killed_search_resumes_and_ends_as_an_unbroken_one(monkeypatch):
@@ -91,7 +94,7 @@ def test_folds_with_nothing_to_measure_are_passed_over(tmp_path):
     write_letor(tmp_path / "data.txt", X, y * (qid < 4), qid)
     found = run_json(*TUNE, "--out", "m", "--trials", 2, "--folds", 8, "--test-share", 0)
     assert found["metrics"]["tuning"]["best"] > 0.7
-    assert found["test"] is None
+    assert found["comparison"] is None
 
 
 def test_a_damaged_list_of_trials_is_named():

@@ -9,7 +9,7 @@ from rerank_trainer.datasets.groups import group_keys, groups_by_best_document
 from rerank_trainer.datasets.split_file import with_split
 from rerank_trainer.datasets.splits import hold_out, query_keys
 from rerank_trainer.evaluation.held_out import cross_validate
-from rerank_trainer.holdout import divide, folds, seen_in_training
+from rerank_trainer.holdout import Parts, divide, folds, seen_in_training
 from rerank_trainer.lambdamart.params import Params
 from rerank_trainer.lambdamart.training import RunOptions, train_lambdamart
 from tests.rankings import learnable
@@ -116,7 +116,8 @@ def test_a_table_gives_groups_and_types_by_text(tmp_path):
 
 def test_cross_validation_finds_a_signal_and_none_in_noise():
     def score(dataset):
-        found = cross_validate(dataset, lambda part: fit(part, min_samples_leaf=1), 4, 0)
+        params = Params(n_estimators=30, min_samples_leaf=1)
+        found = cross_validate(Parts(dataset, None, None), params, 4, RunOptions(n_jobs=1), lambda n: None)
         assert found.dataset.n_queries == 120
         return found.to_json()["rankers"]["model"]["ndcg@10"]
 

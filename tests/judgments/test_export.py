@@ -62,7 +62,7 @@ def test_ir_measures_reads_our_qrels_and_we_find_their_texts_again(read, tmp_pat
     [
         ("1 0 p 1\n", "out.json", "--queries"),
         (CSV + "a,p 1,1\n", "out.qrels", "line 5"),
-        (CSV, "out.xml", "--to"),
+        (CSV, "out.xml", "--format"),
     ],
 )
 def test_what_a_format_cannot_hold_is_refused_and_nothing_is_written(read, tmp_path, content, name, message):
@@ -91,7 +91,7 @@ def test_show_prints_the_columns_and_the_gain(save, capsys):
 
 def test_convert_merges_its_sources_and_never_overwrites_one(save, tmp_path):
     sources = [save(CSV, "a.csv"), save("query,doc,grade\nshelf,p,1\n", "b.csv")]
-    run("convert", *sources, "--out", tmp_path / "all", "--to", "workbench")
+    run("convert", *sources, "--out", tmp_path / "all", "--format", "workbench")
     assert len(json.loads((tmp_path / "all").read_text())["judgmentRatings"]) == 3
     with pytest.raises(RerankError, match="another name"):
         run("convert", *sources, "--out", sources[0])

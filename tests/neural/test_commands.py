@@ -60,7 +60,7 @@ def test_the_report_plots_the_front(flags, table, tmp_path):
     trained = run_json(
         "train", "--data", table, "--test-share", 0.3, "--out", tmp_path / "m", "--report", report, *flags
     )
-    assert list(trained["metrics"]["objectives"]["values"]) == ["relevance", "click"]
+    assert list(trained["metrics"]["by_label"]["values"]) == ["relevance", "click"]
     (front,) = load_model(tmp_path / "m").facts["fronts"]
     click, relevance = np.array(front["points"]).T
     assert click[-1] > click[0] + 0.3 and relevance[0] > relevance[-1] + 0.3

@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 from typing import get_args
 
@@ -8,7 +10,7 @@ import torch
 from sklearn.model_selection import GridSearchCV, GroupKFold
 
 from rerank_server import RerankError, load_model
-from rerank_trainer import HybridRanker, LambdaMARTRanker, NeuralRanker
+from rerank_trainer import HybridRanker, LambdaMARTRanker, NeuralRanker, hybrid
 from rerank_trainer.datasets.arrays import dataset_from_arrays
 from rerank_trainer.fitting import RunOptions
 from rerank_trainer.neural import loop
@@ -168,10 +170,44 @@ def test_a_hybrid_leans_on_the_better_parent_as_held_out_queries_show(tmp_path):
     """Deep trees on noisy labels fit the training rows far better than the network, and others worse."""
     noisy = np.where(np.random.default_rng(0).random(len(y)) < 0.5, np.roll(y, 40), y)
     trees = LambdaMARTRanker(20, max_leaves=200, min_samples_leaf=1, l2=0, learning_rate=1)
-    hybrid = HybridRanker(trees, NeuralRanker(epochs=10)).fit(X, noisy, qid=qid)
-    (_, forest), (_, network) = hybrid.model_.parts
+    both = HybridRanker(trees, NeuralRanker(epochs=10)).fit(X, noisy, qid=qid)
+    (_, forest), (_, network) = both.model_.parts
     assert np.corrcoef(forest.score(X), noisy)[0, 1] > np.corrcoef(network.score(X), noisy)[0, 1]
-    assert hybrid.model_.facts["network_share"] > 0.5
-    hybrid.save(tmp_path)
-    expected = sum(weight * part.score(X) for weight, part in hybrid.model_.parts)
+    assert both.model_.facts["network_share"] > 0.5
+    both.save(tmp_path)
+    expected = sum(weight * part.score(X) for weight, part in both.model_.parts)
     assert load_model(tmp_path).score(X) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_hybrids_last_trees_have_the_settings_that_its_trial_tested(monkeypatch):
+    runs, train_model = [], hybrid.train_model
+
+    def watched(*arguments):
+        runs.append(train_model(*arguments))
+        return runs[-1]
+
+    monkeypatch.setattr(hybrid, "train_model", watched)
+    HybridRanker(LambdaMARTRanker(patience=5), NeuralRanker(epochs=1)).fit(X, np.roll(y, 3), qid=qid)
+    tried, _, last, _ = (each.facts["params"] for each in runs)
+    assert last == tried | {"n_estimators": runs[0].forest.n_trees}
+    with pytest.raises(RerankError, match="to the hybrid itself"):
+        HybridRanker(LambdaMARTRanker(categorical_features=[0])).fit(X, y, qid=qid)
+
+
+@pytest.mark.parametrize("kind", [LambdaMARTRanker, NeuralRanker])
+def test_a_rare_second_label_is_not_lost_to_the_trial_run(kind):
+    click = np.where(qid == qid[0], X[:, 0] > 0, np.nan)
+    ranker = kind(tradeoff="mix:relevance=0.7,click=0.3").fit(X, {"relevance": y, "click": click}, qid=qid)
+    assert ranker.score(TEST[0], {"relevance": TEST[1], "click": TEST[1]}, qid=TEST[2]) > 0.7
+
+
+def test_onnx_runtime_is_told_to_send_and_store_nothing_before_it_loads():
+    program = (
+        "import os, sys; from rerank_trainer import extras; "
+        "print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment).split() == [
+        b"1",
+        b"False",
+    ]

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -109,8 +109,8 @@ class Fit:
         features = self.train.features
         return np.asarray(features[sampled_rows(len(features))] if isinstance(features, Stored) else features)
 
-    def with_validation(self, seed: int) -> "Fit":
-        """Hold out some queries, if none are and there are enough.
+    def with_validation(self, seed: int, objectives: Sequence[str] = ()) -> "Fit":
+        """Hold out some queries, if none are, and both sides would have enough and all of the `objectives`.
 
         Queries that share their best document stay together where they can. Apart, they would reward a model
         for learning that document by heart, and so call for too long a run.
@@ -124,7 +124,9 @@ class Fit:
         for keys in map(group_keys, groupings):
             if len(np.unique(keys[varies])) >= _FEWEST_QUERIES:
                 held = np.isin(keys, keys[varies][hold_out(keys[varies], _VALIDATION_SHARE, seed + 1)])
-                return replace(self, train=train.take(~held), valid=train.take(held))
+                teaching = (train.varies(self.gains(name)[0]) for name in objectives)
+                if all(each[held].any() and each[~held].any() for each in teaching):
+                    return replace(self, train=train.take(~held), valid=train.take(held))
         return self
 
     def gains(self, name: str = RELEVANCE) -> list[np.ndarray]:

@@ -22,6 +22,11 @@ class Parts(NamedTuple):
     valid: RankingDataset | None
     test: RankingDataset | None
 
+    @property
+    def labels(self) -> np.ndarray:
+        """Those of all parts, so that a gain's scale does not depend on which queries are held out."""
+        return np.concatenate([part.labels for part in self if part])
+
 
 def divide(dataset: RankingDataset, test_share: float | None, seed: int) -> Parts:
     """Follow the dataset's own split if it has one, or else hold out `test_share` of the queries.

@@ -71,7 +71,9 @@ def train_hybrid(
         share = _network_share(trees, network, judge)
         history = [judge((1 - share) * trees + share * network)]
     if trial.valid is not fit.valid:
-        settings[0] = settings[0].model_copy(update={"n_estimators": parents[0].facts["kept"]["trees"]})
+        # Resolved first, since a count of trees would itself change the other defaults.
+        tried = settings[0].resolved(trial.train.n_rows, trial.train.n_queries)
+        settings[0] = tried.model_copy(update={"n_estimators": parents[0].facts["kept"]["trees"]})
         parents = [train_model(fit.train, None, each, options) for each in settings]
     sample = fit.valid or fit.train
     parts = [

@@ -233,6 +233,11 @@ class HybridRanker(Ranker):
             (self.trees or LambdaMARTRanker())._settings(),
             (self.network or NeuralRanker())._settings(),
         )
+        if any(
+            parent is not None and parent.categorical_features is not None
+            for parent in (self.trees, self.network)
+        ):
+            raise RerankError("Give `categorical_features` to the hybrid itself, and not to its parts.")
         network["network_learning_rate"] = network.pop("learning_rate")
         for name in ("patience", "objective", "gain"):
             if network.pop(name) not in (None, trees[name]):

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import optuna
@@ -42,6 +42,7 @@ class Journal(BaseModel):
         logged_at_ms: The moment that ages count from, so that features logged again come out the same.
     """
 
+    format_version: Literal[1] = 1
     fingerprint: str = ""
     logged_at_ms: int | None = None
     trials: list[Trial] = []

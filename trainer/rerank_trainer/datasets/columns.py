@@ -68,7 +68,8 @@ def find_column(path: Path, columns: Sequence[str], role: Role, named: str | Non
 
 def no_column(path: Path, columns: Sequence[str], role: Role) -> RerankError:
     listed = ", ".join(f'"{column[:40]}"' for column in columns[:20])
+    each_rater = " (once for each rater's column)" * (role == "grade")
     return RerankError(
-        f"{path}: found no {role} column among {listed}. Name it with {flag(role)}, "
+        f"{path}: found no {role} column among {listed}. Name it with {flag(role)}{each_rater}, "
         "or add a header row if the file has none."
     )

@@ -7,11 +7,15 @@ import numpy as np
 
 from rerank_server.core.errors import RerankError
 from rerank_server.core.model import Model
+from rerank_server.core.text.manifest import Manifest
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.datasets.gains import Gain
 from rerank_trainer.evaluation.metrics import Metric, RankedGains
 from rerank_trainer.evaluation.offline import DEFAULT_METRIC, gain_of, mean_metrics, rank_offline, score_rows
+from rerank_trainer.fitting import RunOptions
 from rerank_trainer.holdout import Parts, folds, seen_in_training
+from rerank_trainer.learners import train_each
+from rerank_trainer.settings import LearnerParams
 
 if TYPE_CHECKING:
     from rerank_trainer.evaluation.comparison import Comparison
@@ -39,22 +43,28 @@ class HeldOut(NamedTuple):
         return {"n_queries": self.dataset.n_queries, "rankers": rankers}
 
 
+def unseen_test(parts: Parts, learner: Model | Manifest) -> RankingDataset | None:
+    """An earlier model or stage, a teacher or a validation file may have had some of the test queries."""
+    test = parts.test and parts.test.take(~seen_in_training(parts.test, learner))
+    return test if test and test.n_queries else None
+
+
 def rank_test(parts: Parts, model: Model) -> HeldOut | None:
-    """An earlier model that this one continues, or a validation file, may have had some of the queries."""
-    if parts.test is None or not (test := parts.test.take(~seen_in_training(parts.test, model))).n_queries:
+    if (test := unseen_test(parts, model)) is None:
         return None
-    # The scale is that of all the labels, so it does not depend on which queries are held out.
-    gain = gain_of(model, np.concatenate([part.labels for part in parts if part]))
+    gain = gain_of(model, parts.labels)
     return HeldOut(test, rank_offline(test, {MODEL: score_rows(test, model)}, gain), gain)
 
 
 def cross_validate(
-    dataset: RankingDataset, fit: Callable[[RankingDataset], Model], n_folds: int, seed: int
+    parts: Parts, params: LearnerParams, n_folds: int, options: RunOptions, progress: Callable[[int], None]
 ) -> HeldOut:
-    """`fit` never sees the fold that it is measured on, not even to stop early."""
+    """No model sees the fold that it is measured on, not even to stop early."""
+    dataset, masks = parts.train, list(folds(parts.train, n_folds, params.random_state))
+    models = train_each(((dataset.take(to_train), parts.valid) for to_train, _ in masks), params, options)
     scores, is_scored = np.zeros(dataset.n_rows), np.zeros(dataset.n_queries, bool)
-    for to_train, to_measure in folds(dataset, n_folds, seed):
-        model = fit(dataset.take(to_train))
+    for (_, to_measure), model in zip(masks, models, strict=True):
+        progress(1)
         to_measure = to_measure & ~seen_in_training(dataset, model)
         scores[np.repeat(to_measure, dataset.sizes)] = score_rows(dataset.take(to_measure), model)
         is_scored |= to_measure

@@ -37,7 +37,9 @@ def write_judgments(judgments: Judgments, path: Path, to: Format | None = None) 
 
 def format_for(path: Path, to: Format | None = None) -> Format:
     if (to := to or SUFFIXES.get(path.suffix.lower())) is None:
-        raise RerankError(f"{path}: end the name with {', '.join(SUFFIXES)}, or choose the format with --to.")
+        raise RerankError(
+            f"{path}: end the name with {', '.join(SUFFIXES)}, or choose the format with --format."
+        )
     if path.suffix.lower() == ".gz":
         raise RerankError(f"{path}: judgments are written uncompressed. Leave out .gz.")
     return to

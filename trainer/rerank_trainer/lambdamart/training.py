@@ -44,7 +44,10 @@ def train_lambdamart(
     if params.tradeoff and params.tradeoff.at_least:
         fit = fit.with_validation(params.random_state)
     elif valid is None and params.n_estimators is None:
-        n_trees, trial = TREES_WITHOUT_VALIDATION, fit.with_validation(params.random_state)
+        n_trees, trial = (
+            TREES_WITHOUT_VALIDATION,
+            fit.with_validation(params.random_state, params.label_names),
+        )
         if trial.valid is not None:
             forest, history = _boost(trial, params)
             n_trees, trial_checkpoint = forest.n_trees, trial.checkpoint(params)

@@ -50,9 +50,10 @@ def train_network(
         else fit_encoding(fit.train, params.input_transform or "quantile")
     )
     history: list[float] = []
-    if (tradeoff := getattr(params, "tradeoff", None)) and tradeoff.at_least:
+    objectives = params.label_names if (tradeoff := getattr(params, "tradeoff", None)) else ()
+    if tradeoff and tradeoff.at_least:
         fit = fit.with_validation(params.random_state)
-    elif wants_trial and (trial := fit.with_validation(params.random_state)).valid is not None:
+    elif wants_trial and (trial := fit.with_validation(params.random_state, objectives)).valid is not None:
         tried = _descend(trial, params, encoding, n_epochs)[1]
         n_epochs, history = tried.n_kept, tried.history
     network, progress, task_weights = _descend(fit, params, encoding, n_epochs)

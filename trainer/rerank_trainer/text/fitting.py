@@ -91,14 +91,14 @@ class _Learner:
             ],
             fused=True,
         )
-        n_steps = recipe.epochs * math.ceil(len(lessons.queries) / recipe.queries_per_step)
+        n_steps = recipe.epochs * math.ceil(len(lessons.queries) / recipe.batch_queries)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimiser, lambda step: min((step + 1) / (_WARM_UP * n_steps), 1 - step / n_steps)
         )
         self._is_first_block = True
 
     def run_epoch(self, progress: Callable[[int], None]) -> None:
-        size, every = self._recipe.queries_per_step, self._recipe.refresh_every
+        size, every = self._recipe.batch_queries, self._recipe.refresh_every
         order = self._random.permutation(self._lessons.queries)
         # An epoch has at least two blocks, so that a short run mines too.
         block = size * math.ceil(min(every, len(order) / 2) / size)

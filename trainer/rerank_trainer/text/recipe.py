@@ -14,7 +14,7 @@ class Recipe(BaseModel, extra="forbid", frozen=True, allow_inf_nan=False):
     loss: Literal["pairwise", "listwise"] | LossName = "pairwise"
     epochs: int = Field(1, ge=1, le=1000)
     learning_rate: float | None = Field(None, gt=0, le=1)
-    queries_per_step: int = Field(16, ge=1, le=4096)
+    batch_queries: int = Field(16, ge=1, le=4096)
     n_negatives: int = Field(10, ge=1, le=1000)
     hard_share: float = Field(0.7, ge=0, le=1)
     refresh_every: int = Field(2000, ge=0)

@@ -20,9 +20,11 @@ SHARES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 class Objectives:
     """Measures scores on each of a model's tasks or objectives that `dataset` has relevant rows for."""
 
-    def __init__(self, model: Model, names: list[str], dataset: RankingDataset, metric: Metric) -> None:
-        gain = gain_of(model, dataset.labels)
-        judges = {name: Judge(dataset, gains_named([dataset], name, gain)[0], metric) for name in names}
+    def __init__(
+        self, model: Model, names: list[str], dataset: RankingDataset, metric: Metric, train: RankingDataset
+    ) -> None:
+        gain, parts = gain_of(model, dataset.labels), [dataset, train]  # the labels' range sets their gains
+        judges = {name: Judge(dataset, gains_named(parts, name, gain)[0], metric) for name in names}
         self._judges = {name: judge for name, judge in judges.items() if judge.can_tell}
         self._model, self._dataset = model, dataset
 

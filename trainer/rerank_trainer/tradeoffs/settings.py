@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-RELEVANCE = "relevance"
+from rerank_server.core.weights import RELEVANCE as RELEVANCE
 
 
 def parse_pairs(text: str) -> dict[str, str]:

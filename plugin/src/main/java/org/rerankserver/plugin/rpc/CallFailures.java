@@ -51,7 +51,7 @@ final class CallFailures {
         return switch (status.getCode()) {
             case FAILED_PRECONDITION -> new Reason(Code.FEATURE_MISMATCH, fromServer);
             case NOT_FOUND -> new Reason(Code.UNKNOWN_MODEL, fromServer);
-            case INVALID_ARGUMENT -> new Reason(Code.SERVER_ERROR, fromServer);
+            case INVALID_ARGUMENT -> new Reason(Code.BAD_REQUEST, fromServer);
             case DEADLINE_EXCEEDED -> new Reason(Code.DEADLINE_EXCEEDED, "no reply within " + timeoutMs + " ms");
             // gRPC gives a message past its size limit this status too.
             case RESOURCE_EXHAUSTED ->

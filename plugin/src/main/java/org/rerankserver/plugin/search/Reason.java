@@ -20,6 +20,7 @@ public record Reason(Code code, String detail) {
         FEATURE_ERROR,
         FEATURE_MISMATCH,
         UNKNOWN_MODEL,
+        BAD_REQUEST,
         UNAVAILABLE,
         OVERLOADED,
         UNAUTHENTICATED,
