@@ -30,6 +30,7 @@ import numpy as np
 from opensearchpy import OpenSearch, OpenSearchException, helpers
 
 from benchmarks.machine import cpu_name, print_table
+from benchmarks.servers import workers_of
 from rerank_cli.local.node import local_opensearch
 from rerank_server import Client, load_model
 from rerank_server.client import NoAnswerError
@@ -105,9 +106,7 @@ class Server:
             os.killpg(self.process.pid, number)
 
     def workers(self) -> list[int]:
-        lists = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-        children = [int(pid) for path in lists for pid in path.read_text().split()]
-        return [pid for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        return workers_of(self.process.pid)
 
     def stop(self) -> None:
         self.process.terminate()

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,3 +78,14 @@ def calls_a_second(server: Server, requests: list[bytes], seconds: float = 4, n_
     end = time.perf_counter() + seconds
     with ThreadPoolExecutor(n_callers) as callers:
         return sum(callers.map(keep_calling, range(n_callers))) / seconds
+
+
+def workers_of(pid: int) -> list[int]:
+    """Return a server's worker processes. Any process may end while they are listed."""
+    workers = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = int((path / "stat").read_text().rpartition(")")[2].split()[1])
+            if parent == pid and b"spawn_main" in (path / "cmdline").read_bytes():
+                workers.append(int(path.name))
+    return sorted(workers)

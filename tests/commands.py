@@ -33,4 +33,7 @@ def running(*args, cwd=None, stop=signal.SIGTERM):
             yield json.loads(process.stdout.readline())
         finally:
             process.send_signal(stop)
-            assert process.wait(60) == 0
+            try:
+                assert process.wait(60) == 0
+            finally:
+                process.kill()

@@ -12,11 +12,7 @@ import urllib3
 from opensearchpy import OpenSearch, helpers
 
 from tests.commands import RERANK
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.waiting import free_port
 
 
 class Line:
@@ -92,7 +88,7 @@ class Replica:
 
 def learner_among(replicas, url, log):
     """Return the replica whose process the store names as the leader, if it is one of these."""
-    client = OpenSearch(url)
+    client = OpenSearch(url, timeout=60)
     client.indices.refresh(index=f"{log}_state")
     found = client.search(index=f"{log}_state", body={"query": {"prefix": {"name": "leader/"}}})
     pids = [int(base64.b64decode(hit["_source"]["content"]).split(b"_")[-2]) for hit in found["hits"]["hits"]]

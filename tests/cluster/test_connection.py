@@ -136,3 +136,11 @@ def test_a_busy_cluster_is_asked_again_for_what_it_rejected_only(answering):
 def test_no_failure_passes_silently(answering, reply, message):
     with answering(reply) as (cluster, _), pytest.raises(RerankError, match=message):
         search(cluster)
+
+
+def test_a_gateways_failure_is_tried_again_for_a_read_and_never_for_a_write(answering):
+    with answering(504, 503, [WHOLE]) as (cluster, requests):
+        assert search(cluster) == [WHOLE] and len(requests) == 3
+    with answering(504, [WHOLE]) as (cluster, requests), pytest.raises(RerankError, match="answered 504"):
+        cluster.call("POST", "/_plugins/_ml/connectors/_create", {"name": "once"})
+    assert len(requests) == 1

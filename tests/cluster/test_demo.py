@@ -14,7 +14,7 @@ def test_the_demo_improves_search_keeps_serving_and_stops_on_ctrl_c():
         assert "generated" in demo["data"]
         assert demo["rankers"]["reranked"]["ndcg@10"] > demo["rankers"]["first_stage"]["ndcg@10"] + 0.2
         body = {"query": {"match": {"title": "kettle"}}, "ext": {"grpc_rerank": {"query": "kettle"}}}
-        reply = OpenSearch(demo["opensearch"]).search(
+        reply = OpenSearch(demo["opensearch"], timeout=60).search(
             index=demo["index"], body=body, params={"search_pipeline": demo["pipeline"]}
         )
         assert (
@@ -27,7 +27,7 @@ def test_the_demo_improves_search_keeps_serving_and_stops_on_ctrl_c():
         outcomes = []
         for user in range(30):
             body["ext"]["grpc_rerank"]["user_id"] = f"visitor-{user}"
-            reply = OpenSearch(demo["opensearch"]).search(
+            reply = OpenSearch(demo["opensearch"], timeout=60).search(
                 index=demo["index"], body=body, params={"search_pipeline": demo["pipeline"]}
             )
             outcomes.append(reply["ext"]["grpc_rerank"])

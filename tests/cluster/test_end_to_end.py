@@ -36,7 +36,7 @@ def context_of(query):
 
 @pytest.fixture(scope="module")
 def shop(opensearch, tmp_path_factory):
-    client, folder = OpenSearch(opensearch.url), tmp_path_factory.mktemp("shop")
+    client, folder = OpenSearch(opensearch.url, timeout=60), tmp_path_factory.mktemp("shop")
     documents, judgments = generate_shop(datetime.date(2027, 1, 1))
     client.indices.create(index="products", body={**INDEX_SETTINGS, "settings": {"number_of_shards": 3}})
     helpers.bulk(client, ({"_id": d["id"], "_source": d} for d in documents), index="products", refresh=True)

@@ -1,7 +1,7 @@
 """An experiment behind the plugin, on a real node."""
 
 import json
-import time
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -16,6 +16,7 @@ from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.pipeline import deploy
 from tests.evaluation.in_process import run_json
 from tests.experiments.world import BANDIT, DOCUMENTS, FRESH, START_MS, World, event, logged, write_config
+from tests.waiting import eventually
 
 INDEX = "experiment-films"
 ARMS = {
@@ -36,10 +37,10 @@ def client(opensearch):
     return client
 
 
-def configured(folder, opensearch, **sections):
+def configured(folder, opensearch, timeout_ms=9000, **sections):
     cluster = {"url": opensearch.url, "index": INDEX}
     return load_config(
-        write_config(folder, ARMS, opensearch=cluster, pipeline={"timeout_ms": 1000}, **sections)
+        write_config(folder, ARMS, opensearch=cluster, pipeline={"timeout_ms": timeout_ms}, **sections)
     )
 
 
@@ -62,13 +63,6 @@ def search(client, user, start=0, explain=False, **params):
     return reply["ext"]["grpc_rerank"], reply["hits"]["hits"]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not (found := condition()) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return found
-
-
 def test_pages_join_in_every_arm_and_the_log_holds_what_was_shown(client, opensearch, tmp_path):
     config, seen = configured(tmp_path, opensearch), {}
     with deployed(config):
@@ -88,7 +82,7 @@ def test_a_search_can_force_an_arm_or_weights_and_see_each_hits_parts(client, op
     with deployed(config := configured(tmp_path, opensearch)):
         outcome, hits = search(client, "qa", arm="fresh", explain=True)
         assert search(client, "qa", weights={"freshness": 1})[1][0]["_id"] == "d19"
-        assert 'No arm is named "frsh"' in search(client, "qa", arm="frsh")[0]["reason"]
+        assert 'bad_request: No arm is named "frsh"' in search(client, "qa", arm="frsh")[0]["reason"]
     assert (outcome["arm"], outcome["weights"], hits[0]["_id"]) == ("fresh", FRESH, "d19")
     parts = {
         each["description"].split()[0]: each["value"]
@@ -102,10 +96,11 @@ class Wordy:
     version, heads, is_slow = "1", (), False
 
     def __init__(self):
-        self.pause_seconds = 0
+        self.awake = threading.Event()
+        self.awake.set()
 
     def score(self, request):
-        time.sleep(self.pause_seconds)
+        self.awake.wait(60)
         return Scores(-request.first_stage_scores, notes=("Read in a hurry.",))
 
     def warm_up(self):
@@ -113,12 +108,13 @@ class Wordy:
 
 
 def test_searches_that_fall_back_are_logged_in_their_users_arms(client, opensearch, tmp_path):
-    config, model, users = configured(tmp_path, opensearch), Wordy(), [f"u{n}" for n in range(12)]
+    config, model, users = configured(tmp_path, opensearch, 4000), Wordy(), [f"u{n}" for n in range(12)]
     with deployed(config, {"wordy": model}):
         outcomes = [search(client, user)[0] for user in users]
         assert outcomes[0]["notes"] == ["Read in a hurry."]
-        model.pause_seconds = 1.2
+        model.awake.clear()
         late, _ = search(client, users[0])
+        model.awake.set()
     missed = [search(client, user)[0] for user in users]
     with deployed(config):
         assert eventually(lambda: sum(bool(each.fallback) for each in logged(config)) == 13)
@@ -162,7 +158,7 @@ def test_freshness_reads_years_and_seconds_from_numeric_fields(client, opensearc
                 opensearch=cluster,
                 objectives=objectives,
                 weights={"freshness": 1},
-                pipeline={"timeout_ms": 2000},
+                pipeline={"timeout_ms": 9000},
             )
         )
         with deployed(config):

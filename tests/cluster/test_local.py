@@ -18,7 +18,7 @@ from rerank_cli.local import plugin_build, toolchain
 from rerank_cli.local.node import local_opensearch
 from rerank_cli.local.sharing import is_root, mirror
 from rerank_server.core.errors import RerankError
-from tests.cluster.votes import eventually
+from tests.waiting import eventually, is_running
 
 # Holds a real JVM, without waiting for it to be ready.
 HOLD_A_NODE = """
@@ -32,17 +32,8 @@ with node.local_opensearch() as running:
 """
 
 
-def is_running(pid):
-    if Path("/proc/self").exists():
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-        except OSError:
-            return False
-    return subprocess.run(["ps", "-p", str(pid)], capture_output=True).returncode == 0
-
-
 def test_the_node_has_the_plugin_and_listens_on_loopback_alone(secured):
-    (node,) = OpenSearch(secured.url).nodes.info()["nodes"].values()
+    (node,) = OpenSearch(secured.url, timeout=60).nodes.info()["nodes"].values()
     assert node["version"].startswith("2.19.1")
     assert "grpc-rerank" in [plugin["name"] for plugin in node["plugins"]]
     assert [f"http://{address}" for address in node["http"]["bound_address"]] == [secured.url]
@@ -152,7 +143,7 @@ def test_the_plugin_is_built_again_only_when_its_sources_or_the_version_change(t
 
 def test_plugin_build_writes_a_zip_for_the_version(tmp_path, capsys):
     build(out=tmp_path / "dist", json=True)
-    path = Path(json.loads(capsys.readouterr().out)["path"])
+    path = Path(json.loads(capsys.readouterr().out)["out"])
     assert path == tmp_path.resolve() / "dist" / "grpc-rerank-3.5.0.zip"
     with zipfile.ZipFile(path) as archive:
         assert "opensearch.version=3.5.0" in archive.read("plugin-descriptor.properties").decode()

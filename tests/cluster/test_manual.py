@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -15,14 +14,10 @@ import rerank_server
 import rerank_trainer
 from rerank_cli.app import create_app
 from tests.cluster.shop_index import make_shop
+from tests.waiting import free_port
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def follow(text, url, index, folder):

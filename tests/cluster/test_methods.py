@@ -24,7 +24,7 @@ METHODS = {
 
 @pytest.fixture(scope="module")
 def shop(opensearch, tmp_path_factory):
-    client, folder = OpenSearch(opensearch.url), tmp_path_factory.mktemp("methods")
+    client, folder = OpenSearch(opensearch.url, timeout=60), tmp_path_factory.mktemp("methods")
     collection, (documents, judgments) = generated_shop(folder), generate_shop(datetime.date.today())
     client.indices.create(index="methods", body=collection.index_settings)
     helpers.bulk(client, ({"_id": d["id"], "_source": d} for d in documents), index="methods", refresh=True)

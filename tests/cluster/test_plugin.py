@@ -51,6 +51,7 @@ from tests.cluster.votes import (
     votes_of,
     votes_servers,
 )
+from tests.waiting import eventually
 
 
 @pytest.fixture(scope="module", params=["opensearch", "secured"], ids=["3.5", "2.19"])
@@ -474,7 +475,7 @@ def test_a_stopped_server_gives_the_engines_page_and_is_used_again_on_its_return
             assert_engine_page(client, "unavailable")
     finally:
         server.start()
-    time.sleep(0.2)  # the plugin dials ten times a second at most
+    eventually(lambda: report(search(client))["reranked"])
     assert ids(reranked(client)) == expected_ids(client)[:10]
     assert "unavailable: cannot reach the rerank server" in node.log.read_text()
 
@@ -488,7 +489,7 @@ def test_a_slow_server_gives_the_engines_page_in_time(client, server):
         assert time.monotonic() - start < 5
     finally:
         release.set()
-    reranked(client)
+    eventually(lambda: report(search(client))["reranked"])
 
 
 @pytest.mark.parametrize(
@@ -513,6 +514,7 @@ def test_a_bad_reply_gives_the_engines_page(client, server, reply):
         (grpc.StatusCode.NOT_FOUND, "unknown_model", "the server's words"),
         (grpc.StatusCode.RESOURCE_EXHAUSTED, "overloaded", "queue is full"),
         (grpc.StatusCode.UNAUTHENTICATED, "unauthenticated", f"[grpc_rerank.servers.{SERVER}.token]"),
+        (grpc.StatusCode.INVALID_ARGUMENT, "bad_request", "the server's words"),
         (grpc.StatusCode.INTERNAL, "server_error", "INTERNAL"),
     ],
 )

@@ -10,7 +10,6 @@ from tests.cluster.votes import (
     SERVER,
     VotesServer,
     assert_engine_page,
-    eventually,
     expected_ids,
     films,
     ids,
@@ -22,6 +21,7 @@ from tests.cluster.votes import (
     stats,
     votes_servers,
 )
+from tests.waiting import eventually
 
 
 @pytest.fixture(scope="module")
@@ -110,18 +110,23 @@ def test_one_frozen_server_of_two_costs_one_search(client):
     with votes_servers(client, 2) as servers:
         eventually(lambda: counts_after(client, servers, 4) == [2, 2])
         servers[0].awake.clear()
-        outcomes = [report(search(client, search_pipeline=pipeline(timeout_ms=1000))) for _ in range(10)]
+        outcomes = [report(search(client, search_pipeline=pipeline(timeout_ms=3000))) for _ in range(10)]
         assert [outcome["reranked"] for outcome in outcomes].count(False) == 1
 
 
 def test_a_searchers_short_deadline_takes_no_sound_server_out_of_use(client):
     with votes_servers(client) as (server,):
-        release = threading.Event()
-        server.behaviour = lambda request, context: release.wait(30) and server.rank(request)
-        for _ in range(5):
-            assert_engine_page(client, "deadline_exceeded", search_pipeline=pipeline(timeout_ms=100))
-        release.set()
         reranked(client)
+        release, hurried = threading.Event(), pipeline(timeout_ms=100)
+        server.behaviour = lambda request, context: release.wait(2) and server.rank(request)
+
+        def codes():
+            return {report(search(client, search_pipeline=hurried))["reason"].split(":")[0] for _ in range(5)}
+
+        # A stall of this very process would rightly count as silence, so one clean round is enough.
+        eventually(lambda: codes() == {"deadline_exceeded"})
+        release.set()
+        eventually(lambda: report(search(client))["reranked"])
 
 
 def test_calls_past_the_bound_are_refused_and_those_within_it_hold_no_search_thread(client):

@@ -23,11 +23,11 @@ from rerank_server.transport import worker
 from rerank_server.transport.mirror import Mirror
 from rerank_server.transport.plan import Plan
 from rerank_trainer.cluster import rollout
-from tests.cluster.replicas import Replica, free_port
+from tests.cluster.replicas import Replica
 from tests.cluster.test_rollout import MEANINGS
 from tests.evaluation.in_process import run_json
-from tests.serving.calls import eventually
 from tests.serving.stumps import DOCUMENTS, paying
+from tests.waiting import eventually, free_port
 
 EXAMPLE = Path(__file__).parents[2] / "plugin_config" / "kubernetes"
 
@@ -52,7 +52,7 @@ def publish(folder, url, reward, **sections):
 @contextmanager
 def replica(url, home):
     plan = Plan(None, None, ServerConfig(grpc_port=0), Mirror(Shelf(url), home))
-    with worker.Worker(plan).running() as listening, Client(listening.grpc) as client:
+    with worker.Worker(plan).running() as listening, Client(listening.grpc, timeout_ms=60_000) as client:
         client.address = listening.grpc
         yield client
 
@@ -130,7 +130,8 @@ def test_deploy_changes_features_on_replicas_and_takes_a_refused_release_back(
     opensearch, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(rollout, "SETTLE_SECONDS", 0)
-    client, url, addresses = OpenSearch(opensearch.url), str(tmp_path / "shelf"), ["127.0.0.1:1"]
+    monkeypatch.setattr(worker, "POLL_EVERY_MS", 3_600_000)
+    client, url, addresses = OpenSearch(opensearch.url, timeout=60), str(tmp_path / "shelf"), ["127.0.0.1:1"]
     for name in MEANINGS:
         body = {"title": name, "price": 99 if name == "dear" else 1}
         client.index(index="releases", id=name, body=body, refresh=True)

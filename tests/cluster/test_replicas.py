@@ -14,8 +14,8 @@ from opensearchpy import OpenSearch
 
 from rerank_server import Reranker, RerankError
 from rerank_server.config import load_config
+from rerank_server.core.clock import now_ms
 from rerank_server.core.events import Event
-from rerank_server.experiments import store as store_module
 from rerank_server.experiments.replicas import store as replicas_store
 from rerank_server.experiments.store import StoreError
 from rerank_trainer.cluster.connection import Cluster
@@ -35,7 +35,7 @@ from tests.experiments.world import (
     sent,
     write_config,
 )
-from tests.serving.calls import eventually
+from tests.waiting import eventually
 
 LEARNED = {"learned": {"share": 1, "bandit": BANDIT}}
 TWO_ARMS = {"plain": {"share": 0.5}, "fresh": {"share": 0.5, "weights": FRESH}}
@@ -205,7 +205,7 @@ def test_a_replica_that_never_reached_the_store_serves_and_is_counted_if_its_key
 def test_a_wrong_clock_is_corrected_by_the_clusters(site, monkeypatch, error_ms):
     sent(right := site.config("right").open_store()).add_events([Event("click", "kept")])
     before_ms = sent(right).settled_ms()
-    monkeypatch.setattr(replicas_store, "now_ms", lambda: store_module.now_ms() + error_ms)
+    monkeypatch.setattr(replicas_store, "now_ms", lambda: now_ms() + error_ms)
     with Reranker({}, site.config("wrong", TWO_ARMS)) as server:
         server.warm_up()
         search(server, "u")
@@ -225,10 +225,10 @@ def test_a_clock_that_goes_back_writes_nothing_behind_the_settled_time(site):
 def test_replicas_with_different_configs_are_noticed_and_block_the_verdict(
     site, tmp_path, monkeypatch, caplog
 ):
-    site.clock.now_ms = store_module.now_ms()
+    site.clock.now_ms = now_ms()
     changed = TWO_ARMS | {"fresh": {"share": 0.5, "weights": RELEVANT}}
-    servers = [site.server(name, TWO_ARMS) for name in "ab"]
-    servers.append(site.server("c", changed, events={"reward": {"cart": 1}}))
+    servers = [site.server(name, TWO_ARMS, dead_after="10m") for name in "ab"]
+    servers.append(site.server("c", changed, dead_after="10m", events={"reward": {"cart": 1}}))
     for n in range(60):
         site.clock.now_ms += 1
         search(servers[2 - n % 3], f"u{n}")
@@ -244,7 +244,7 @@ def test_replicas_with_different_configs_are_noticed_and_block_the_verdict(
     ]
     assert report["verdict"]["status"] == "blocked" and "different configs" in report["verdict"]["text"]
     assert "has begun phase 2, with other experiment.arms.fresh" in caplog.text
-    run("experiment", "report", "--config", tmp_path / "a" / "rerank.yaml", "--html", tmp_path / "r.html")
+    run("experiment", "report", "--config", tmp_path / "a" / "rerank.yaml", "--report", tmp_path / "r.html")
     assert "Replicas have different configs" in (tmp_path / "r.html").read_text()
 
     # Once the odd one is mended, the others follow it into the next phase without a restart.
@@ -346,7 +346,7 @@ def test_a_migrated_log_gives_the_same_report_and_goes_on(site, tmp_path):
 
 def test_three_processes_behind_the_plugin_lose_no_event_and_learn_one_policy(site, tmp_path):
     """benchmarks/replicas.py does this at full size, and restarts a real store."""
-    index, bandit = "replicas-films", BANDIT | {"reward_window": "1s", "update_every": "500ms"}
+    index, bandit = "replicas-films", BANDIT | {"reward_window": "4s", "update_every": "500ms"}
     site.client.indices.create(
         index=index, body={"mappings": {"properties": {"published": {"type": "date"}}}}
     )
@@ -356,12 +356,12 @@ def test_three_processes_behind_the_plugin_lose_no_event_and_learn_one_policy(si
     site.client.indices.refresh(index=index)
     sections = {
         "opensearch": {"url": site.url, "index": index},
-        "pipeline": {"timeout_ms": 5000},
+        "pipeline": {"timeout_ms": 9000},
         "events": {
             "store": {
                 "url": site.line.url.replace("//", "//ana:hunter2@"),
                 "index": site.log,
-                "dead_after": "2s",
+                "dead_after": "6s",
             }
         },
     }

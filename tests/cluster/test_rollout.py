@@ -20,6 +20,7 @@ from rerank_trainer.cluster import rollout
 from rerank_trainer.cluster.releases import Releases
 from tests.evaluation.in_process import run_json
 from tests.serving.stumps import paying
+from tests.waiting import eventually
 
 
 def boosted(word):
@@ -32,8 +33,8 @@ MEANINGS = {"dear": {"field": "price"}, "red": boosted("red"), "blue": boosted("
 
 @pytest.fixture
 def site(opensearch, tmp_path, monkeypatch):
-    monkeypatch.setattr(rollout, "SETTLE_SECONDS", 0.5)
-    client, config = OpenSearch(opensearch.url), tmp_path / "rerank.yaml"
+    monkeypatch.setattr(rollout, "SETTLE_SECONDS", 0)
+    client, config = OpenSearch(opensearch.url, timeout=60), tmp_path / "rerank.yaml"
     for name in ("plain", *MEANINGS):
         client.index(
             index="rollout", id=name, body={"title": name, "price": 99 if name == "dear" else 1}, refresh=True
@@ -73,7 +74,8 @@ def server_of(config):
         yield listening.grpc
 
 
-def test_changed_features_and_a_rollback_cause_no_fallback(site):
+def test_changed_features_and_a_rollback_cause_no_fallback(site, monkeypatch):
+    monkeypatch.setattr(rollout, "SETTLE_SECONDS", 2)
     seen, done = [], threading.Event()
 
     def keep_searching():
@@ -86,14 +88,17 @@ def test_changed_features_and_a_rollback_cause_no_fallback(site):
         site.deploy()
         searching = searcher.submit(keep_searching)
         try:
+            eventually(lambda: seen)
             for meaning in ("red", "blue"):
                 site.write(meaning, address)
                 assert site.deploy()["not_reloaded"] == []
                 assert (site.first_hit(), site.n_sent()) == (meaning, 1)
+                eventually(lambda meaning=meaning: seen[-1] == meaning)
             site.write("dear", address)
             site.config.write_text(site.config.read_text() + "\n# never deployed")
             site.deploy("--rollback")
             assert (site.first_hit(), site.n_sent()) == ("red", 1)
+            eventually(lambda: seen[-1] == "red")
         finally:
             done.set()
         searching.result()

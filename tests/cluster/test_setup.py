@@ -244,7 +244,7 @@ def test_the_page_compares_arms_follows_the_sliders_and_opens_the_report(shop, b
 
 
 def test_the_page_obeys_the_servers_access_rules(shop, browser):
-    with page_for(shop.config) as url, httpx.Client(base_url=url, trust_env=False) as http:
+    with page_for(shop.config) as url, httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
         for headers, status in (
             ({}, 200),
             ({"origin": "https://other.example"}, 401),

@@ -1,8 +1,11 @@
 """What every event store must do: each test runs on SQLite and on OpenSearch."""
 
+import json
+import shutil
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
@@ -30,7 +33,8 @@ from tests.experiments.world import (
 
 
 @pytest.fixture(params=["sqlite", "opensearch"])
-def events(request):
+def events(request, monkeypatch):
+    monkeypatch.setattr("rerank_server.experiments.replicas.store.LOOKUP_SECONDS", 30)
     if request.param == "sqlite":
         yield {"store": "events.db"}
         return
@@ -181,3 +185,24 @@ def test_workers_share_feedback_a_policy_a_report_and_judgments(tmp_path, events
         assert sum(each.weights == FRESH for each in served) > 33
     options = ("--config", world.config.path, "--out", tmp_path / "j.csv", "--bias-exponent", 1)
     assert run_json("judgments", "from-clicks", *options)["n_judgments"] == 10
+
+
+def test_the_first_format_of_shared_log_and_spool_still_opens(opensearch, tmp_path):
+    """Six searches and three clicks are in the indexes. Four and two more were left in the spool."""
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "shared-log-1", tmp_path, dirs_exist_ok=True)
+    client = OpenSearch(opensearch.url, timeout=60)
+    for name, index in json.loads((tmp_path / "indexes.json").read_text()).items():
+        documents = index.pop("documents")
+        client.indices.create(index=name, body=index)
+        for each in documents:
+            revision = {"version": each["_version"], "version_type": "external", "refresh": "true"}
+            client.index(index=name, id=each["_id"], body=each["_source"], params=revision)
+    store = {"url": opensearch.url, "index": "stored-log"}
+    world = World(tmp_path, {"learned": {"share": 1, "bandit": BANDIT}}, events={"store": store})
+    world.now_ms += 13_000
+    for _ in range(4):
+        world.wait(60)
+    report = run_json("experiment", "report", "--config", world.config.path)
+    client.indices.delete(index="stored-log_*")
+    assert (len(report["phases"]), report["n_searches"], report["events"]["used"]) == (1, 10, 5)
+    assert report["bandits"]["learned"]["n_searches"] == 10

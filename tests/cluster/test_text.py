@@ -23,7 +23,7 @@ GOODS = [
     {"title": f"good {at % 10}", "about": {"tags": ["xyz"[at % 3], "o"]}, "kind": at % 3} for at in range(12)
 ]
 FIELDS = ["title", "about.tags"]
-QUICK = ("--epochs", 8, "--learning-rate", 3e-3, "--queries-per-step", 4)
+QUICK = ("--epochs", 8, "--learning-rate", 3e-3, "--batch-queries", 4)
 
 
 class Shop:

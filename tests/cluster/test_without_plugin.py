@@ -15,8 +15,11 @@ from rerank_cli.local.home import NodeSpec
 from rerank_cli.local.node import local_opensearch
 from rerank_server import Client, Reranker, Searcher
 from rerank_server.config import load_config
+from rerank_server.core.documents import build_request
 from rerank_server.core.errors import RerankError
+from rerank_server.search.named_queries import NamedQueries
 from rerank_server.transport.grpc_server import serving
+from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.stock_pipeline import stock_pipeline
 from rerank_trainer.datasets.feature_files import read_feature_file
 from tests.cluster.nodes import QUICK_START
@@ -96,7 +99,7 @@ def twins(opensearch, tmp_path_factory):
             run_json("deploy", "--config", config)
             yield SimpleNamespace(
                 folder=folder,
-                bare=OpenSearch(bare.url),
+                bare=OpenSearch(bare.url, timeout=60),
                 plugin=client,
                 searcher=searcher,
                 address=address,
@@ -164,7 +167,10 @@ def test_it_leaves_alone_what_the_plugin_leaves_alone(twins, more, params, code)
 
 def test_through_a_server_it_gives_the_same_order_and_without_one_the_engines(twins):
     body, plain = body_for("red kettle"), body_for("red kettle", ext={})
-    with Client(twins.address) as client, Searcher(twins.folder / "bare.yaml", client) as remote:
+    with (
+        Client(twins.address, timeout_ms=60_000) as client,
+        Searcher(twins.folder / "bare.yaml", client) as remote,
+    ):
         assert remote.search(body)["hits"] == twins.searcher.search(body)["hits"]
     with serving(Reranker({})) as gone:
         pass
@@ -179,6 +185,8 @@ def test_the_callers_mistakes_are_errors(twins):
         twins.searcher.search(body_for("kettle"), size=3)
     with pytest.raises(RerankError, match=r"ext\.grpc_rerank.*usr"):
         twins.searcher.search({"ext": {"grpc_rerank": {"query": "kettle", "usr": "u"}}})
+    with pytest.raises(RerankError, match="Leave out `filter_path`"):
+        twins.searcher.search(body_for("kettle"), filter_path="hits.hits")
     with pytest.raises(RequestError):
         twins.searcher.search(body_for("kettle") | {"query": {"no_such_query": {}}})
 
@@ -189,7 +197,7 @@ def test_commands_that_need_a_plugin_name_the_ways_without_it(twins):
     written = YAML(typ="safe").load(twins.folder / "bare.yaml")
     written["pipeline"]["http_url"] = "https://rerank.example"
     YAML().dump(written, config := twins.folder / "stock.yaml")
-    with pytest.raises(RerankError, match='stock processors send only _source, and "engine"'):
+    with pytest.raises(RerankError, match='stock processors send only _source, and "first_stage"'):
         run_json("deploy", "--config", config)
     YAML().dump(written | {"models": {}, "weights": {"relevance": 1}}, config)
     with pytest.raises(RerankError, match="lacks the opensearch-ml plugin"):
@@ -204,3 +212,12 @@ def test_the_stock_pipelines_outer_processors_fetch_the_window_and_cut_the_page(
         return len(ids_of(twins.bare.search(index=INDEX, body={"search_pipeline": pipeline})))
 
     assert (n_hits([]), n_hits(steps["response_processors"][-1:])) == (WINDOW, 10)
+
+
+def test_features_may_together_have_more_clauses_than_one_query_can(twins):
+    named = NamedQueries(Cluster(load_config(twins.folder / "bare.yaml")))
+    about = build_request(" ".join(["kettle", *(f"word{n}" for n in range(400))]), [])
+    queries = {f"boost{n}": {"match": {"title": {"query": "{{query}}", "boost": n}}} for n in (1, 2, 4, 8)}
+    hits = named.fetch({"query": {"match": {"title": "kettle"}}}, queries, [], about)
+    scores = named.describe(hits, queries, [], about).matrix
+    assert scores == pytest.approx(np.outer([hit["_score"] for hit in hits], [1, 2, 4, 8]))

@@ -4,7 +4,6 @@ import base64
 import math
 import random
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -179,14 +178,6 @@ def stats(client, nodes=""):
     """Return each node's statistics by its name."""
     reply = client.transport.perform_request("GET", f"/_plugins/_grpc_rerank/stats{nodes}")
     return {node["name"]: node for node in reply["nodes"].values()}
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 def put_pipeline(client, name, body):

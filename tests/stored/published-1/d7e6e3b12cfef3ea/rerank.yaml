@@ -1,0 +1,2 @@
+releases: "${RELEASES}"
+models: {ltr: ltr}
