@@ -34,6 +34,11 @@ ARMS = {
     "Weight model": {"contextual": {"model": "weights"}},
     "Bandit, default grid": {"bandit": {"context": ["device", "query.type", "time.of_day"]}},
 }
+REPORTED = {
+    "fixed": {"share": 0.34, "weights": world.FIXED},
+    "other": {"share": 0.33, "weights": ALL_FOUR},
+    "learned": {"share": 0.33, "bandit": BANDIT},
+}
 ECHO = """
 import grpc, sys
 from concurrent.futures import ThreadPoolExecutor
@@ -173,12 +178,7 @@ def write_log(path: Path, n_impressions: int) -> None:
 
 
 def report_time(n_impressions: int, prepare_only: bool) -> None:
-    arms = {
-        "fixed": {"share": 0.34, "weights": world.FIXED},
-        "other": {"share": 0.33, "weights": ALL_FOUR},
-        "learned": {"share": 0.33, "bandit": BANDIT},
-    }
-    path = write_config(cache_folder() / f"experiment-{n_impressions}", arms)
+    path = write_config(cache_folder() / f"experiment-{n_impressions}", REPORTED)
     if not (done := path.with_name("done")).exists():
         path.with_name("events.db").unlink(missing_ok=True)
         write_log(path, n_impressions)
@@ -187,7 +187,9 @@ def report_time(n_impressions: int, prepare_only: bool) -> None:
         return
     command = [Path(sys.executable).with_name("rerank"), "experiment", "report", "--config", path, "--json"]
     started = time.perf_counter()
-    report = msgspec.json.decode(subprocess.check_output([*command, "--html", path.with_name("report.html")]))
+    report = msgspec.json.decode(
+        subprocess.check_output([*command, "--report", path.with_name("report.html")])
+    )
     size = path.with_name("events.db").stat().st_size
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     print(

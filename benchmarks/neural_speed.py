@@ -9,6 +9,7 @@ import torch
 
 from benchmarks.generated import mslr_shaped
 from benchmarks.machine import cpu_name, print_table
+from benchmarks.padded_loss import padded_lambdarank
 from rerank_server.core.networks.encoding import Encoding
 from rerank_trainer.datasets.dataset import RankingDataset
 from rerank_trainer.fitting import Fit, RunOptions
@@ -28,18 +29,6 @@ def lists_of(size: int, n_features: int) -> RankingDataset:
     """All lists have one length, so the padded loss wastes nothing."""
     data = mslr_shaped(N_QUERIES * size, n_features=n_features)
     return replace(data, offsets=np.arange(N_QUERIES + 1) * size, query_ids=np.arange(N_QUERIES))
-
-
-def padded_lambdarank(scores: torch.Tensor, gains: torch.Tensor, is_real: torch.Tensor) -> torch.Tensor:
-    with torch.no_grad():
-        ranks = scores.masked_fill(~is_real, -torch.inf).argsort(1, descending=True).argsort(1)
-        discounts = 1 / torch.log2(ranks + 2.0)
-        ideal = (gains.sort(1, descending=True).values / torch.log2(torch.arange(gains.shape[1]) + 2.0)).sum(
-            1
-        )
-        gaps = (gains[:, :, None] - gains[:, None]).relu() * (is_real[:, :, None] & is_real[:, None])
-        swaps = gaps * (discounts[:, :, None] - discounts[:, None]).abs() / ideal.clamp(1e-9)[:, None, None]
-    return (swaps * torch.nn.functional.softplus(scores[:, None] - scores[:, :, None])).sum() / len(scores)
 
 
 def padded_epoch(

@@ -127,7 +127,7 @@ def measure(project: Project, part: str, lexical: dict[str, Any]) -> dict[str, f
         found |= {
             name if key == "model" else key: value for key, value in ndcgs(taught["metrics"]["test"]).items()
         }
-        print(name, "on validation, before and after:", taught["metrics"]["validation"])
+        print(name, "on validation, before and after:", taught["history"])
     return found
 
 

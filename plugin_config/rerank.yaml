@@ -7,7 +7,7 @@ opensearch:
 first_stage: {multi_match: {query: "{{query}}", fields: [title, description]}}
 
 features:
-  engine: {first_stage: score}
+  first_stage: {first_stage: score}
   title: {query: {match: {title: "{{query}}"}}}
   title_phrase: {query: {match_phrase: {title: "{{query}}"}}}
   in_department: {query: {term: {department: "{{context.department}}"}}}
@@ -21,7 +21,7 @@ features:
   title_terms: {field_length: title}
   query_in_title: {overlap: title}
   title_against_best: {relative: title}
-  rank: {relative: engine, form: rank}
+  rank: {relative: first_stage, form: rank}
 
 models:
   ltr: models/ltr

@@ -72,7 +72,7 @@ def test_the_tutorial_ends_in_an_experiment_that_saw_its_click_and_is_rolled_bac
     printed = follow((ROOT / "docs" / "tutorial.md").read_text("utf-8"), opensearch.url, "tutorial", tmp_path)
     first, second, stored = (json.loads(output) for command, output in printed if command.startswith("curl"))
     assert first["ext"]["grpc_rerank"]["reranked"] is True
-    assert second["ext"]["grpc_rerank"]["arm"] in ("engine", "model", "learned")
+    assert second["ext"]["grpc_rerank"]["arm"] in ("before", "model", "learned")
     assert stored == {"n_stored": 1}
     assert {"report.html", "experiment.html"} <= {path.name for path in tmp_path.iterdir()}
     assert "experiment:" not in (tmp_path / "rerank.yaml").read_text()
