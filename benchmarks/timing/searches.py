@@ -44,7 +44,7 @@ def _features() -> list[Feature]:
     objectives = {"freshness": {"field": "listed", "half_life": "90d"}, "diversity": {"fields": ["tags"]}}
     blend = trees | {"objectives": objectives, "weights": glue.WEIGHTS}
     learning = {"arm": {"share": 1, "bandit": {"choices": dict(zip("ab", glue.CHOICES, strict=True))}}}
-    bandit = blend | {"experiment": {"name": "e", "arms": learning}}
+    bandit = trees | {"objectives": objectives, "experiment": {"name": "e", "arms": learning}}
     teams = {name: {"share": 0, "model": name} for name in trees["models"]}
     duel = trees | {
         "experiment": {"name": "e", "arms": teams | {"duel": {"share": 1, "interleave": [*teams]}}}

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from rerank_server.core.errors import RerankError
-from rerank_server.core.request import FieldKind, FieldValues
+from rerank_server.core.request import READY_MADE, FieldKind, FieldValues
 from rerank_server.core.tables import as_text, is_missing
 
 MAX_DEPTH = 32
@@ -28,6 +28,7 @@ class DocumentFields(Mapping[Key, FieldValues]):
 
     def __init__(self, documents: Sequence[Mapping[str, Any]]) -> None:
         self.documents, self._are_dicts = documents, set(map(type, documents)) == {dict}
+        self._keys: set[Any] = set().union(*documents)
         self._found: dict[Key, FieldValues | None] = {}
 
     def get(self, key: Key, default: Any = None) -> Any:
@@ -49,8 +50,22 @@ class DocumentFields(Mapping[Key, FieldValues]):
     def only(self, rows: list[int]) -> "DocumentFields":
         return DocumentFields([self.documents[row] for row in rows])
 
+    def plain_numbers(self, keys: Sequence[str]) -> np.ndarray | None:
+        """Return float64[n_keys, n_documents] in one go, or None if some value is not a single number."""
+        if any(type(key) is not str or key.startswith(READY_MADE) for key in self._keys):
+            return None
+        values = [document.get(key) for key in keys for document in self.documents]
+        if not set(map(type, values)) <= {*_PLAIN_NUMBERS, NoneType}:
+            return None
+        try:
+            matrix = np.array(values, np.float64).reshape(len(keys), -1)
+        except OverflowError:
+            return None
+        matrix[np.isinf(matrix)] = np.nan
+        return matrix
+
     def _column(self, path: str, kind: FieldKind) -> FieldValues | None:
-        if (found := self.leaves(path)) is None:
+        if (found := self._leaves_at(path)) is None:
             return None
         counts, values, types = found
         if kind == "text":
@@ -58,18 +73,20 @@ class DocumentFields(Mapping[Key, FieldValues]):
                 return FieldValues(counts, values)
             is_known = [not is_missing(each) and each not in (math.inf, -math.inf) for each in values]
             texts = [as_text(each) for each, known in zip(values, is_known, strict=True) if known]
-            return FieldValues(counts_of_kept(counts, np.array(is_known, bool)), texts)
+            return FieldValues(_counts_of_kept(counts, np.array(is_known, bool)), texts)
         if not types <= _SCALARS:
             types = set(map(type, values := [None if is_missing(each) else each for each in values]))
         if not all(issubclass(each, _NUMBERS) for each in types - _PLAIN_NUMBERS):
             return None
         try:
-            return finite_values(counts, np.array(values, np.float64))
+            return _finite(counts, np.array(values, np.float64))
         except OverflowError:  # then it is read from its text
             return None
 
-    def leaves(self, path: str) -> tuple[np.ndarray, list[Any], set[type]] | None:
+    def _leaves_at(self, path: str) -> tuple[np.ndarray, list[Any], set[type]] | None:
         """Return each document's number of values, the values and their types. None if none has the path."""
+        if path not in self._keys and "." not in path and not path.isdecimal():
+            return None
         if self._are_dicts and (plain := _plain_leaves(self.documents, path)):
             return plain if plain[1] else None
         leaves = [list(_leaves(document, path, 0)) for document in self.documents]
@@ -79,14 +96,14 @@ class DocumentFields(Mapping[Key, FieldValues]):
         )
 
 
-def finite_values(counts: np.ndarray, values: np.ndarray) -> FieldValues:
+def _finite(counts: np.ndarray, values: np.ndarray) -> FieldValues:
     """Infinity is missing too, since neither JSON nor an index can hold it."""
     if np.count_nonzero(is_finite := np.isfinite(values)) == len(values):
         return FieldValues(counts, values)
-    return FieldValues(counts_of_kept(counts, is_finite), values[is_finite])
+    return FieldValues(_counts_of_kept(counts, is_finite), values[is_finite])
 
 
-def counts_of_kept(counts: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+def _counts_of_kept(counts: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
     if len(counts) == len(is_kept) == np.count_nonzero(counts):
         return is_kept.astype(np.int32)
     owners = np.repeat(np.arange(len(counts)), counts)
@@ -98,7 +115,7 @@ def _plain_leaves(documents: Sequence[Any], path: str) -> tuple[np.ndarray, list
     parents, steps = documents, path.split(".")
     for at, step in enumerate(steps):
         joined = [".".join(steps[at:end]) for end in range(at + 2, len(steps) + 1)]
-        if step.isdecimal() or any(key in parent for key in joined for parent in parents):
+        if step.isdecimal() or (joined and any(key in parent for key in joined for parent in parents)):
             return None
         types = set(map(type, values := list(map(dict.get, parents, repeat(step)))))
         if joined and not types <= {dict, NoneType}:

@@ -39,3 +39,15 @@ def test_columns_equal_a_walk_of_each_document(documents):
         for fields in map(DocumentFields, (documents, msgspec.json.decode(to_json(documents)))):
             assert listed(fields, path, "text") == [list(map(as_text, row)) for row in walked]
             assert listed(fields, path, "number") == [row if are_numbers else [] for row in walked]
+
+
+@given(
+    st.lists(
+        st.dictionaries(st.sampled_from(["a", "b"]), st.none() | st.booleans() | st.floats()), min_size=1
+    )
+)
+def test_numbers_read_in_one_go_equal_their_columns(documents):
+    fields = DocumentFields(documents)
+    for key, row in zip("ab", fields.plain_numbers("ab"), strict=True):
+        assert [[] if math.isnan(value) else [value] for value in row] == listed(fields, key, "number")
+    assert DocumentFields([*documents, {"a": [1, 2]}]).plain_numbers("ab") is None

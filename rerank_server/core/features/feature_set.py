@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 from pydantic import TypeAdapter
 
+from rerank_server.core.document_fields import DocumentFields
 from rerank_server.core.errors import DeadlineError, FeatureMismatchError, RerankError, located, suggest
 from rerank_server.core.features.definitions import (
     AnyDefinition,
@@ -36,11 +37,16 @@ class Window(NamedTuple):
 
 
 class _Binding(NamedTuple):
-    """Which features are copied from which of a request's columns, and which are left to compute."""
+    """Which features are copied from which of a request's columns, and which are left to compute.
+
+    Of the `rest`, the `plain` ones are numbers under the `keys` at a document's top level.
+    """
 
     targets: np.ndarray
     sources: np.ndarray
     rest: list[int]
+    plain: list[int]
+    keys: list[str]
 
 
 class FeatureSet:
@@ -159,9 +165,15 @@ class FeatureSet:
         binding = self._bind(request.columns)
         features = np.empty((n_candidates, len(self.names)), np.float32)
         features[:, binding.targets] = matrix[:, binding.sources]
-        among = window or Window(request, features, self.names)
+        among, rest = window or Window(request, features, self.names), binding.rest
         with np.errstate(over="ignore", invalid="ignore"):
-            for position in binding.rest:
+            fields = request.fields if binding.keys else None
+            if (
+                isinstance(fields, DocumentFields)
+                and (numbers := fields.plain_numbers(binding.keys)) is not None
+            ):
+                features[:, binding.plain], rest = numbers.T, rest[len(binding.plain) :]
+            for position in rest:
                 name = self.names[position]
                 features[:, position] = self._derive(name, request, features, among, categorical)
         return features
@@ -177,7 +189,7 @@ class FeatureSet:
         definition = self.definitions[name]
         # A document's field may share its name with a defined feature, and mean something else.
         for path in (READY_MADE + name, *([] if definition else [name])) if request.whole_documents else ():
-            if (path, "text") in request.fields:
+            if request.fields.get((path, "text")):
                 is_categorical = name in categorical or name in self.categorical
                 return FieldFeature(field=path, categorical=is_categorical).compute(request)
         if isinstance(definition, RelativeFeature):
@@ -223,8 +235,14 @@ class FeatureSet:
                     "Train again, or deploy the model's own config."
                 )
         rest = [target for target in range(len(self.names)) if target not in sources]
-        rest.sort(key=lambda target: isinstance(self.definitions[self.names[target]], RelativeFeature))
-        return _Binding(np.array(list(sources), np.intp), np.array(list(sources.values()), np.intp), rest)
+        kinds = list(self.definitions.values())
+        reads = {target: kind.reads() for target in rest if isinstance(kind := kinds[target], FieldFeature)}
+        keys = {
+            target: path for target, (path, kind) in reads.items() if kind == "number" and "." not in path
+        }
+        rest.sort(key=lambda target: (target not in keys, isinstance(kinds[target], RelativeFeature)))
+        targets, columns_read = (np.array(list(each), np.intp) for each in (sources, sources.values()))
+        return _Binding(targets, columns_read, rest, list(keys), list(keys.values()))
 
     def defined_by(self, configured: "FeatureSet") -> "FeatureSet":
         """Return these features with a config's definitions, which must agree with any that they have."""

@@ -1,5 +1,6 @@
 """Reads a request's document fields, one value per candidate."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from rerank_server.core.parsing import parse_date, parse_number
 from rerank_server.core.request import READY_MADE, FieldKind, FieldValues, RankRequest
 
 REDUCTIONS = ("mean", "min", "max", "sum", "first")
+_known_date = lru_cache(2**15)(parse_date)  # the same documents come up in search after search
 
 
 def read_field(request: RankRequest, path: str, kind: FieldKind) -> FieldValues:
@@ -27,7 +29,8 @@ def read_field(request: RankRequest, path: str, kind: FieldKind) -> FieldValues:
     counts, texts = found or (np.zeros(len(request.ids), np.int32), [])
     if kind == "text":
         return FieldValues(counts, texts)
-    values = list(map(parse_date if kind == "date" else parse_number, texts))
+    are_short = max(map(len, texts), default=0) < 64
+    values = list(map((_known_date if are_short else parse_date) if kind == "date" else parse_number, texts))
     for text, value in zip(texts, values, strict=True):
         is_seconds = 1e8 < value < 1e11 and kind == "date" and text.isdigit() and len(text) > 4
         if is_seconds or (value != value and text):
