@@ -68,13 +68,21 @@ def write_parts(folder: Path, work: Path) -> None:
     table.join(sample, on="query_id", how="semi", maintain_order="left").write_csv(work / "sample.csv")
 
 
-def stack(project: Project, name: str, features: dict[str, Any]) -> dict[str, float]:
+def stack(project: Project, name: str, features: dict[str, Any], *method: str) -> dict[str, float]:
     project.configure(features=features, models={name: name})
     project.run("text", "embed")
     project.run_once(f"{name}.parquet", "features", "--judgments", "learn.csv")
     monotone = ",".join(f"{each}=1" for each in features if each not in UNCONSTRAINED)
     project.run(
-        "train", "--data", f"{name}.parquet", "--test-share", 0, "--monotone", monotone, *TREES.split()
+        "train",
+        "--data",
+        f"{name}.parquet",
+        "--test-share",
+        0,
+        "--monotone",
+        monotone,
+        *TREES.split(),
+        *method,
     )
     with project.deployed():
         return ndcgs(project.run("evaluate", "--judgments", "test.csv", "--live"))
@@ -108,7 +116,7 @@ def measure(project: Project, part: str, lexical: dict[str, Any]) -> dict[str, f
     tune(project)
     if part == "tuned":
         cross = {"text_model": "cross", "fields": ["title"]}
-        return stack(project, part, lexical | COSINES | {"cross": cross})
+        return stack(project, part, lexical | COSINES | {"cross": cross}, "--method", "hybrid", "--attention")
     project.configure(features=lexical, models={})
     found = {}
     for name, student in {"bi-encoder": MINILM, "trees": "trees"}.items():

@@ -1,5 +1,6 @@
 """The verbs of `rerank`. Each is imported only when it runs, and so are its heavy libraries."""
 
+import gc
 import os
 import signal
 import sys
@@ -54,6 +55,7 @@ def _overview() -> str:
 def main() -> None:
     if sys.argv[1:] in ([], ["--help"], ["-h"]):
         return print(_overview())
+    gc.set_threshold(50_000)  # imports make many objects and little garbage
     from rerank_cli.output import note
     from rerank_server.core.errors import RerankError
 
@@ -70,3 +72,5 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    finally:
+        gc.freeze()  # or exiting would search every library's objects for garbage

@@ -56,7 +56,7 @@ def train_and_save(
 def _train(parts: Parts, params: LearnerParams, options: RunOptions, checkpoint: Path) -> Model:
     if options.workers and params.method == "rankboost":
         note("One RankBoost model is not shared among workers, so it trains in this process.")
-    n_rounds = getattr(params, "n_estimators", None) or getattr(params, "epochs", None)
+    n_rounds = getattr(params, {"trees": "n_estimators"}.get(params.unit, params.unit), None)
     try:
         with progress_bar(f"Training ({params.unit})", n_rounds) as advance, warnings_as_notes():
             watched = replace(options, checkpoint=checkpoint, progress=advance)

@@ -11,9 +11,14 @@ _SAMPLE_ROWS = 1000
 def mean_effects(model: Model, dataset: RankingDataset) -> list[float]:
     """Return the mean distance of each feature's contribution from its mean in the list, on some queries."""
     n_queries = min(dataset.n_queries, 1 + int(_SAMPLE_ROWS / dataset.sizes.mean()))
-    effects = np.zeros(len(model.feature_names))
-    for query in np.linspace(0, dataset.n_queries - 1, n_queries).astype(int):
-        rows = np.asarray(dataset.features[slice(*dataset.offsets[query : query + 2])][:_SAMPLE_ROWS])
-        contributions = model.explain(rows).contributions
-        effects += np.abs(contributions - contributions.mean(axis=0)).mean(axis=0)
-    return (effects / n_queries).round(6).tolist()
+    queries = np.linspace(0, dataset.n_queries - 1, n_queries).astype(int)
+    lists = [
+        np.asarray(dataset.features[slice(*dataset.offsets[at : at + 2])][:_SAMPLE_ROWS]) for at in queries
+    ]
+    if model.attends:
+        by_list = [model.explain(rows).contributions for rows in lists]
+    else:
+        ends = np.cumsum(list(map(len, lists)))
+        by_list = np.split(model.explain(np.concatenate(lists)).contributions, ends[:-1])
+    effects = [np.abs(each - each.mean(axis=0)).mean(axis=0) for each in by_list]
+    return np.mean(effects, axis=0).round(6).tolist()

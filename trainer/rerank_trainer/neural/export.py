@@ -6,13 +6,15 @@ from functools import lru_cache
 
 import onnx
 import torch
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 from rerank_server.core.networks.model import INPUT, OUTPUT
 from rerank_trainer.neural.network import Network, Shape
 
 
 def to_onnx(network: Network) -> bytes:
+    if not network.attention:
+        return _chain_of(network).SerializeToString()
     model, weights = onnx.load_from_string(_graph_of(network.shape)), network.state_dict()
     for stored in model.graph.initializer:
         if stored.name in weights:
@@ -25,6 +27,24 @@ def load_weights(network: Network, graph: bytes) -> None:
     network.load_state_dict(
         {name: torch.tensor(numpy_helper.to_array(stored[name])) for name in network.state_dict()}
     )
+
+
+def _chain_of(network: Network) -> onnx.ModelProto:
+    """Plain layers need no tracer, which takes longer to load than a small network takes to train."""
+    nodes, last = [], INPUT
+    for name in (f"layers.{at}" for at in range(len(network.layers))):
+        nodes.append(helper.make_node("Gemm", [last, f"{name}.weight", f"{name}.bias"], [name], transB=1))
+        nodes.append(helper.make_node("Relu", [name], [last := f"{name}.active"]))
+    nodes.append(helper.make_node("Gemm", [last, "heads.weight", "heads.bias"], [OUTPUT], transB=1))
+    inputs, outputs = (
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["n_rows", width])]
+        for name, width in ((INPUT, network.shape.n_inputs), (OUTPUT, network.shape.n_heads))
+    )
+    weights = [
+        numpy_helper.from_array(each.cpu().numpy(), name) for name, each in network.state_dict().items()
+    ]
+    graph = helper.make_graph(nodes, "network", inputs, outputs, weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=10)
 
 
 @lru_cache(maxsize=16)
