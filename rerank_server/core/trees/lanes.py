@@ -66,12 +66,14 @@ def score_in_lanes(
                 _descend(rows, starts, cuts, lows, step, stop, reached, 16, 16)
             elif lanes == 32:
                 _descend(rows, starts, cuts, lows, step, stop, reached, 8, 32)
-            elif not has_wide_registers():
-                _descend(rows, starts, cuts, lows, step, stop, reached, 2, 64)
-            elif lanes == 64:
+            elif has_wide_registers() and lanes == 64:
                 _descend(rows, starts, cuts, lows, step, stop, reached, 8, 64)
-            else:
+            elif has_wide_registers():
                 _descend(rows, starts, cuts, lows, step, stop, reached, 4, 128)
+            elif lanes == 64:
+                _descend(rows, starts, cuts, lows, step, stop, reached, 2, 64)
+            else:
+                _descend(rows, starts, cuts, lows, step, stop, reached, 1, 128)
             _add_leaves(leaves, leaf, table_size, reached, lanes, len(block), sums)
             step, leaf = stop, leaf + GROUP * table_size
         for lane in range(len(block)):
@@ -82,9 +84,7 @@ def score_in_lanes(
 
 @inner_kernel
 def _lanes_for(n_left: int) -> int:
-    if has_wide_registers():
-        return 128 if n_left > 64 else 64 if n_left > 32 else 32 if n_left > 16 else 16
-    return 64 if n_left > 32 else 32 if n_left > 16 else 16
+    return 128 if n_left > 64 else 64 if n_left > 32 else 32 if n_left > 16 else 16
 
 
 @inner_kernel
