@@ -28,7 +28,7 @@ def free_port():
 
 def is_running(pid):
     try:
-        os.kill(pid, 0)
+        os.kill(int(pid), 0)
         return not Path("/proc/self").exists() or ") Z " not in Path(f"/proc/{pid}/stat").read_text()
     except OSError:
         return False

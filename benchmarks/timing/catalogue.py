@@ -14,7 +14,7 @@ from benchmarks.timing.glue import FEATURE_NAMES, NUMBERS, SEARCHED
 from rerank_cli.demo.collection import Collection
 from rerank_cli.demo.run import indexed
 
-N_DOCUMENTS = 5000
+N_DOCUMENTS = 2000
 WORDS = """oak steel glass linen brass wool paper stone cotton copper small large round square tall light dark
 warm plain soft desk lamp chair table shelf kettle pan knife tent bag bottle stove clock mirror rug blanket
 basket candle vase frame red blue green white black grey garden kitchen office travel winter summer child

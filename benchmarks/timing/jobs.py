@@ -26,7 +26,7 @@ from rerank_trainer import LambdaMARTRanker, NeuralRanker
 from rerank_trainer.evaluation.runs import evaluate_run
 
 INTERFACES = ("Python", "Command")
-SECONDS, N_FEATURES, OUT = 4, 40, "out"
+SECONDS, N_FEATURES, OUT = 6, 40, "out"
 
 
 class Contest(NamedTuple):
@@ -145,10 +145,8 @@ def _search(shop: Shop, n_hits: int) -> Contest:
 
 
 def _embedding(shop: Shop, n_documents: int) -> Contest:
-    index, titles = (
-        f"titles-{n_documents}",
-        ({"title": each["title"]} for each in shop.documents[:n_documents]),
-    )
+    index = f"titles-{n_documents}"
+    titles = ({"title": f"{shop.query()} {shop.query()}"} for _ in range(n_documents))
     helpers.bulk(OpenSearch(shop.url), titles, index=index, refresh=True)
     model = {"text_model": glue.BI_ENCODER, "fields": ["title"], "vectors": f"{OUT}.npz"}
     shop.project(
@@ -176,15 +174,15 @@ def _report(_: Shop, n_searches: int) -> Contest:
 JOBS = (
     Job("Training trees", "LightGBM", "rows", (5000, 1_000_000), _trees),
     Job("Training a network", "PyTorch", "rows", (5000, 1_000_000), _network),
-    Job("Tuning", "Optuna, LightGBM", "rows", (2000, 200_000), _tuning),
+    Job("Tuning", "Optuna, LightGBM", "rows", (2000, 100_000), _tuning),
     Job("Evaluating", "LightGBM, pytrec_eval", "rows", (5000, 1_000_000), _evaluation),
     Job("Importing trees", "LightGBM", "trees", (50, 3000), _import),
     Job("Reading judgments", "pandas", "rows", (1000, 1_000_000), _reading),
     Job("Labels from clicks", "pandas", "events", (10_000, 1_000_000), _clicks),
-    Job("Logging features", "opensearch-py", "queries", (50, 5000), _logging),
+    Job("Logging features", "opensearch-py", "queries", (50, 3000), _logging),
     Job("One search, explained", "opensearch-py, XGBoost", "hits", (10, 1000), _search),
     Job("Embedding an index", "sentence-transformers", "titles", (50, 5000), _embedding),
-    Job("Fine-tuning", "transformers", "queries", (16, 320), _fine_tuning),
+    Job("Fine-tuning", "transformers", "queries", (16, 160), _fine_tuning),
     Job("An experiment's report", "pandas, SciPy", "searches", (2000, 500_000), _report),
 )
 

@@ -24,7 +24,7 @@ from rerank_trainer.cluster.connection import Cluster
 from rerank_trainer.cluster.pipeline import deploy
 
 INTERFACES = ("Python", "gRPC", "HTTP", "Pipeline", "`Searcher`")
-SECONDS, WARM_UP_SECONDS, JVM_WARM_UP_SECONDS = 1.0, 0.3, 15
+SECONDS, WARM_UP_SECONDS, JVM_WARM_UP_SECONDS = 0.8, 0.3, 25
 Pair = tuple[Callable[[Any], Any], Callable[[Any], Any]]
 
 
@@ -106,13 +106,15 @@ def _rows_of(
             pairs = dict(
                 zip(INTERFACES, zip(ours, (their_method, their_call, their_post), strict=True), strict=False)
             )
+            if feature.method == "bi_encoder" and size == feature.sizes[0]:
+                _fill_caches(shop, [*pairs["Python"], *pairs["HTTP"]])
             if feature.method == "trees":
                 _check_agreement(pairs["HTTP"], next(inputs()))
             if feature.method != "events":
                 pairs |= _searching(feature, shop, size, server, reranker, their_method, stack)
             cells = {}
             for name, pair in pairs.items():
-                is_first = warms_the_jvm and name == "Pipeline" and size == feature.sizes[1]
+                is_first = warms_the_jvm and name == "Pipeline" and size == feature.sizes[0]
                 for seconds in (JVM_WARM_UP_SECONDS if is_first else 0, WARM_UP_SECONDS):
                     race(*pair, inputs(), seconds)
                 cells[name] = race(*pair, inputs(), SECONDS)
@@ -138,7 +140,7 @@ def _searching(
         asked = {
             "query": render(config.first_stage, {"query": body["query"]}),
             "size": min(size, 10),
-            "explain": body["explain"],
+            **({"explain": True} if body["explain"] else {}),
             "ext": {"grpc_rerank": {"query": body["query"], "user_id": body["user_id"]}},
         }
         if not (outcome := search(asked)["ext"]["grpc_rerank"])["reranked"]:
@@ -169,11 +171,16 @@ def _bodies(shop: Shop, size: int, explains: bool) -> Iterator[Body]:
         }
 
 
+def _fill_caches(shop: Shop, calls: list[Callable[[Body], Any]]) -> None:
+    for call, first in itertools.product(calls, range(0, len(shop.documents), 1000)):
+        call({"query": "a", "documents": shop.documents[first : first + 1000]})
+
+
 def _events(shop: Shop, size: int) -> Iterator[list[Body]]:
     while True:
         click = {"action_name": "click", "timestamp": datetime.now(UTC).isoformat()}
         yield [
-            click | {"query_id": f"s{n}", "event_attributes": {"object": {"object_id": f"d{n % 5000}"}}}
+            click | {"query_id": f"s{n}", "event_attributes": {"object": {"object_id": f"d{n % 1000}"}}}
             for n in shop.rng.integers(10**9, size=size).tolist()
         ]
 

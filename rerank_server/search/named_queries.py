@@ -20,6 +20,8 @@ from rerank_server.core.templates import render
 from rerank_server.search.mappings import DATE_TYPES, IndexFields
 
 Hit = dict[str, Any]
+# Only the URL's parameter prints the scores, and `_msearch` does not take it.
+PRINT_SCORES = {"include_named_queries_score": "true"}
 _DECIMAL = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\s*", re.ASCII)
 
 
@@ -39,38 +41,40 @@ class NamedQueries:
         preference: str | None = None,
     ) -> list[Hit]:
         """Run a search, whose hits then carry all that `describe` needs. `about` fills in the templates."""
-        values = {"query": about.query, "now": str(about.time_ms)}
-        values |= {f"context.{key}": value for key, value in about.context.items()}
-        values |= {"user_id": about.user_id} if about.user_id else {}
-        named = []
-        for number, template in enumerate(queries.values()):
-            with suppress(KeyError):  # the search lacks a value, so the feature is missing
-                named.append({"bool": {"must": render(template, values), "_name": _name(number)}})
         indexes = self._indexes.values()
         sources = {source for path, _ in fields for index in indexes for source in index.sources_of(path)}
         body = {
             **search,
             "_source": sorted(sources) or False,
-            "fields": [
-                {"field": path, "format": "epoch_millis"}
-                for path, kind in fields
-                if self._is_date(path, kind)
-            ],
+            "fields": self._dates(fields),
             "track_total_hits": False,
             "search_pipeline": "_none",
         }
-        hits = self._hits(body, named, preference)
-        if any(hit["_index"] not in self._indexes for hit in hits):  # an alias has moved
+        hits = self._hits(body, _named(queries, about), preference)
+        if not self.knows(hits):  # an alias has moved
             before, self._indexes = self._indexes, self._read_mappings()
             if self._indexes.keys() != before.keys():
                 return self.fetch(search, queries, fields, about, preference)
         return hits
 
+    def additions(
+        self, queries: Mapping[str, Any], fields: Sequence[tuple[str, FieldKind]], about: RankRequest
+    ) -> dict[str, Any]:
+        """Return the keys with which a search's own hits carry it all, given `PRINT_SCORES` and `_source`."""
+        return {"post_filter": _post_filter(_named(queries, about)), "fields": self._dates(fields)}
+
+    def knows(self, hits: Sequence[Hit]) -> bool:
+        """Whether it has read the mappings of these hits' indexes."""
+        return all(hit["_index"] in self._indexes for hit in hits)
+
+    def _dates(self, fields: Sequence[tuple[str, FieldKind]]) -> list[dict[str, str]]:
+        return [
+            {"field": path, "format": "epoch_millis"} for path, kind in fields if self._is_date(path, kind)
+        ]
+
     def _hits(self, body: dict[str, Any], named: list[Any], preference: str | None) -> list[Hit]:
-        # Here they change neither what matches nor any score.
-        search = body | {"post_filter": {"bool": {"filter": {"match_all": {}}, "should": named}}}
-        # Only the URL's parameter prints the scores, and `_msearch` does not take it.
-        params = {"include_named_queries_score": "true"} | ({"preference": preference} if preference else {})
+        search = body | {"post_filter": _post_filter(named)}
+        params = PRINT_SCORES | ({"preference": preference} if preference else {})
         try:
             reply = self._cluster.call("POST", f"{self._cluster.index_path}/_search", search, **params)
             self._cluster.check_whole(reply)
@@ -136,12 +140,30 @@ class NamedQueries:
 
     def _is_date(self, path: str, kind: FieldKind) -> bool:
         """Only the engine can read a date in its mapping's own format."""
+        if kind != "date":
+            return False
         types = {index.type_of(path) for index in self._indexes.values()} - {None}
-        return kind == "date" and bool(types) and types <= DATE_TYPES
+        return bool(types) and types <= DATE_TYPES
 
     def _read_mappings(self) -> dict[str, IndexFields]:
         reply = self._cluster.call("GET", f"{self._cluster.index_path}/_mapping")
         return {name: IndexFields(index["mappings"]) for name, index in reply.items()}
+
+
+def _named(queries: Mapping[str, Any], about: RankRequest) -> list[dict[str, Any]]:
+    values = {"query": about.query, "now": str(about.time_ms)}
+    values |= {f"context.{key}": value for key, value in about.context.items()}
+    values |= {"user_id": about.user_id} if about.user_id else {}
+    named = []
+    for number, template in enumerate(queries.values()):
+        with suppress(KeyError):  # the search lacks a value, so the feature is missing
+            named.append({"bool": {"must": render(template, values), "_name": _name(number)}})
+    return named
+
+
+def _post_filter(named: list[dict[str, Any]]) -> dict[str, Any]:
+    """There they change neither what matches nor any score."""
+    return {"bool": {"filter": {"match_all": {}}, "should": named}}
 
 
 def _name(number: int) -> str:

@@ -6,9 +6,11 @@ import time
 import uuid
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
+from opensearchpy import RequestError
 from pydantic import Field, TypeAdapter
 
 from rerank_server.client import Client, NoAnswerError
@@ -20,10 +22,13 @@ from rerank_server.core.request import Ranking, RankRequest
 from rerank_server.core.settings import Section
 from rerank_server.core.validation import validated
 from rerank_server.reranker import Reranker
-from rerank_server.search.named_queries import Hit, NamedQueries
+from rerank_server.search.named_queries import PRINT_SCORES, Hit, NamedQueries
 
 EXT = "grpc_rerank"
 _BY_SCORE: tuple[Any, ...] = (None, [], "_score", {"_score": "desc"}, {"_score": {"order": "desc"}})
+# With only these, a search neither sees nor disturbs what is added for the features.
+_PLAIN_KEYS = {"query", "from", "size", "sort", "aggs", "aggregations", "highlight", "track_total_hits"}
+_PLAIN_PARAMS = {"preference", "routing", "request_timeout"}
 _CODES = {
     FeatureMismatchError: "feature_mismatch",
     UnknownModelError: "unknown_model",
@@ -97,13 +102,31 @@ class Searcher:
         else:
             if "pit" not in body:  # a shard's copies may score differently, and pages must join
                 params.setdefault("preference", _preference(about))
-            reply = self._search(body | {"from": 0, "size": max(self._window, start + size)}, params)
+            widened = body | {"from": 0, "size": max(self._window, start + size)}
+            reply, request = self._search_with_features(widened, params, about)
             started = time.monotonic()
-            outcome = self._rerank(reply["hits"], about, params.get("preference"))
+            outcome = self._rerank(reply["hits"], about, request, params.get("preference"))
             reply["hits"]["hits"] = reply["hits"]["hits"][start : start + size]
             reply["took"] += int(1000 * (time.monotonic() - started))
         reply.setdefault("ext", {})[EXT] = {"query_id": about.query_id, **outcome}
         return reply
+
+    def _search_with_features(
+        self, body: dict[str, Any], params: Mapping[str, Any], about: RankRequest
+    ) -> tuple[dict[str, Any], RankRequest | None]:
+        """A plain search brings its features along. For any other, or if that fails, there is no request."""
+        if body.keys() <= _PLAIN_KEYS and params.keys() <= _PLAIN_PARAMS and "'_name'" not in repr(body):
+            with suppress(RequestError, RerankError):
+                more = self._named.additions(self._queries, self._fields, about)
+                reply = self._search(body | more, {**params, "params": dict(PRINT_SCORES)})
+                self._cluster.check_whole(reply)
+                if self._named.knows(hits := reply["hits"]["hits"]):
+                    request = self._named.describe(hits[: self._window], self._queries, self._fields, about)
+                    for hit in hits:
+                        hit.pop("matched_queries", None)
+                        hit.pop("fields", None)
+                    return reply, request
+        return self._search(body, params), None
 
     def request_for(self, hits: list[Hit], about: RankRequest, preference: str | None = None) -> RankRequest:
         """Fetch the hits' features in a second search, which leaves the caller's own search as it was."""
@@ -129,10 +152,12 @@ class Searcher:
         ]
         return self._named.describe(described, self._queries, self._fields, about)
 
-    def _rerank(self, hits: dict[str, Any], about: RankRequest, preference: str | None) -> dict[str, Any]:
+    def _rerank(
+        self, hits: dict[str, Any], about: RankRequest, request: RankRequest | None, preference: str | None
+    ) -> dict[str, Any]:
         window, code = hits["hits"][: self._window], "feature_error"
         try:
-            request, code = self.request_for(window, about, preference), "bad_request"
+            request, code = request or self.request_for(window, about, preference), "bad_request"
             ranking = self._reranker.rank(request)
         except RerankError as error:
             _log.warning("The search %s was not reranked: %s", about.query_id, error)

@@ -273,7 +273,9 @@ def test_a_shard_that_is_not_allocated_is_an_error(shop):
 def test_a_server_that_holds_an_older_model_is_not_evaluated(shop):
     rerank("train", "--data", "features.parquet", "--n-estimators", 2, "--out", "newer", cwd=shop.folder)
     config = variant(shop, "ltr: models/ltr", "ltr: newer")
-    assert "Restart" in refusal("evaluate", *config, "--data", "features.parquet", "--live", cwd=shop.folder)
+    assert "another version" in refusal(
+        "evaluate", *config, "--data", "features.parquet", "--live", cwd=shop.folder
+    )
 
 
 def log(shop, path, **options):

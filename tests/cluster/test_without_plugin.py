@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from opensearchpy import OpenSearch, RequestError, helpers
+from opensearchpy import OpenSearch, RequestError, Transport, helpers
 from ruamel.yaml import YAML
 
 from rerank_cli.demo.shop import INDEX_SETTINGS, generate_shop
@@ -131,6 +131,8 @@ def test_logged_features_equal_the_plugins(twins):
     [
         {},
         {"from": 45, "size": 10},
+        {"highlight": {"fields": {"title": {}}}, "aggs": {"shelves": {"terms": {"field": "department"}}}},
+        {"query": {"match": {"title": {"query": "kettle tent lamp", "_name": "own"}}}},
         {"size": 70, "_source": ["title"], "highlight": {"fields": {"title": {}}}},
         {"_source": False, "aggs": {"shelves": {"terms": {"field": "department"}}}},
         {"post_filter": {"term": {"in_stock": True}}, "sort": ["_score"]},
@@ -221,3 +223,14 @@ def test_features_may_together_have_more_clauses_than_one_query_can(twins):
     hits = named.fetch({"query": {"match": {"title": "kettle"}}}, queries, [], about)
     scores = named.describe(hits, queries, [], about).matrix
     assert scores == pytest.approx(np.outer([hit["_score"] for hit in hits], [1, 2, 4, 8]))
+
+
+def test_a_plain_search_is_sent_once_and_a_failing_feature_costs_only_the_reranking(twins, monkeypatch):
+    config, sent, send = load_config(twins.folder / "bare.yaml"), [], Transport.perform_request
+    with Searcher(config) as searcher:
+        monkeypatch.setattr(Transport, "perform_request", lambda *a, **k: sent.append(a[2]) or send(*a, **k))
+        assert searcher.search(body_for("kettle"))["ext"]["grpc_rerank"]["reranked"] and len(sent) == 1
+        searcher._queries = {"broken": {"range": {"sizes": {"gt": "{{query}}"}}}}
+        reply = searcher.search(body_for("kettle"))
+    assert reply["ext"]["grpc_rerank"]["reason"].startswith("feature_error")
+    assert reply["hits"] == twins.bare.search(index=INDEX, body=body_for("kettle", ext={}))["hits"]
