@@ -70,7 +70,8 @@ def test_an_absent_index_is_named(run, tmp_path, index):
     assert index in str(error.value)
 
 
-def test_a_shard_that_is_not_available_is_an_error(config):
+def test_a_shard_that_is_not_available_is_an_error(config, monkeypatch):
+    monkeypatch.setattr("rerank_server.core.cluster.RETRY_PAUSES_SECONDS", (0,))
     cluster = Cluster(load_config(config))
     settings = {"number_of_shards": 2, "routing.allocation.total_shards_per_node": 1}
     cluster.call("PUT", "/half_events", {"settings": settings}, wait_for_active_shards="0")

@@ -107,7 +107,7 @@ def twins(opensearch, tmp_path_factory):
             )
 
 
-def body_for(query, **more):
+def body_for(query, /, **more):
     about = {"query": query, "context": {"department": "Kitchen"}, "time_ms": TIME_MS, "user_id": "Garden"}
     first_stage = {"multi_match": {"query": query, "fields": ["title", "description"]}}
     return {"query": first_stage, "ext": {"grpc_rerank": about | {"query_id": "q1"}}, **more}
