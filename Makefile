@@ -37,6 +37,7 @@ schema: $(VENV)/.dev
 
 # Us beside the peers. DATA names the folder of public sets; without it, only generated data is used.
 bench: $(VENV)/.dev $(VENV)/.bench .venv-lleaves/.ready .venv-peers/.ready
+	$(BIN)/python -m benchmarks.timing
 	$(BIN)/python -m benchmarks.scoring
 	$(BIN)/python -m benchmarks.training $(if $(DATA),--data $(DATA))
 	$(BIN)/python -m benchmarks.neural_speed

@@ -11,7 +11,7 @@ from benchmarks.timing.catalogue import running_shop
 from benchmarks.timing.race import table
 
 PAGE = Path(__file__).parents[2] / "docs" / "benchmarks.md"
-START, END = "<!-- timing -->", "<!-- /timing -->"
+TABLES = {"searches": (searches, ["Feature", "Peer", "Hits"]), "jobs": (jobs, ["Job", "Peer", "Size"])}
 
 
 def main() -> None:
@@ -19,18 +19,18 @@ def main() -> None:
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--write", action="store_true")
     choice.add_argument("--only", default="", metavar="PATTERN", help="of the rows' names")
-    parser.add_argument("--seed", type=int, default=0, help="of the generated data")
+    parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--seed", type=int, default=7, help="of the generated data")
     options = parser.parse_args()
     wanted = re.compile(options.only, re.IGNORECASE).search
     with tempfile.TemporaryDirectory() as folder, running_shop(Path(folder), options.seed) as shop:
-        tables = [
-            table(["Feature", "Peer", "Hits"], searches.INTERFACES, searches.rows(shop, wanted)),
-            table(["Job", "Peer", "Size"], jobs.INTERFACES, jobs.rows(shop, wanted)),
-        ]
-    print(text := "\n\n".join([f"On {cpu_name()}, with seed {options.seed}.", *tables]))
-    if options.write:
-        before, _, rest = PAGE.read_text().partition(START)
-        PAGE.write_text(f"{before}{START}\n{text}\n{END}{rest.partition(END)[2]}")
+        for name in options.tables:
+            module, header = TABLES[name]
+            text = f"{table(header, module.INTERFACES, module.rows(shop, wanted))}\n\nOn {cpu_name()}."
+            print(text)
+            if options.write:
+                before, start, rest = PAGE.read_text().partition(f"<!-- {name} -->\n")
+                PAGE.write_text(f"{before}{start}{text}\n{rest[rest.index('<!-- end -->') :]}")
 
 
 if __name__ == "__main__":

@@ -191,6 +191,7 @@ def _run(*command: str) -> None:
     for path in Path().glob(f"{OUT}*"):  # or a job would resume from them
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or each start might compile every library's source
     if (ended := subprocess.run(command, capture_output=True, text=True, env=environment)).returncode:
         raise RuntimeError(ended.stderr[-2000:])
 
