@@ -36,7 +36,7 @@ class Attributed(NamedTuple):
     Attributes:
         searches: Each search's first page, with `first_click` (a rank from 1, or null), `n_clicks`, `dwell`,
             `cart`, `purchase`, `credit` (clicks on team a's results less those on team b's), `reward`, and
-            `waited_ms` (until its last event was stored, or null).
+            `waited_ms` (until its last event happened or was stored, or null).
         events: How many events were `used`, and how many were left out for each reason.
     """
 
@@ -72,8 +72,7 @@ def read_pages(
             if name in schema
         ),
     ]
-    frames = (pl.read_ndjson(chunk, schema=schema).with_columns(columns) for chunk in _chunks(batches))
-    return pl.concat(frame.drop("page_of", "context", strict=False) for frame in frames).slice(1)
+    return _read(batches, schema, columns, dropped=["page_of", "context"])
 
 
 def read_events(batches: Iterable[Batch], config: EventsConfig) -> pl.DataFrame:
@@ -84,6 +83,13 @@ def read_events(batches: Iterable[Batch], config: EventsConfig) -> pl.DataFrame:
         _short_hash(pl.col("doc")),
         pl.col("action").replace_strict(meanings, default=None, return_dtype=_RESPONSES),
     ]
+    return _read(batches, _EVENT_FIELDS, columns)
+
+
+def _read(
+    batches: Iterable[Batch], schema: dict[str, Any], columns: list[pl.Expr], dropped: Sequence[str] = ()
+) -> pl.DataFrame:
+    """Return the records, each with its `stored_ms`."""
     times, counts = list[int](), list[int]()
 
     def counted(batch: Batch) -> Batch:
@@ -91,9 +97,9 @@ def read_events(batches: Iterable[Batch], config: EventsConfig) -> pl.DataFrame:
         counts.append(batch.lines.count(b"\n"))
         return batch
 
-    chunks = _chunks(map(counted, batches))
-    events = pl.concat(pl.read_ndjson(chunk, schema=_EVENT_FIELDS).with_columns(columns) for chunk in chunks)
-    return events.slice(1).with_columns(stored_ms=pl.Series(np.repeat(np.array(times, np.int64), counts)))
+    frames = (pl.read_ndjson(chunk, schema=schema) for chunk in _chunks(map(counted, batches)))
+    records = pl.concat(frame.with_columns(columns).drop(dropped, strict=False) for frame in frames).slice(1)
+    return records.with_columns(stored_ms=pl.Series(np.repeat(np.array(times, np.int64), counts)))
 
 
 def _short_hash(texts: pl.Expr) -> pl.Expr:
@@ -137,7 +143,9 @@ def attribute(
     )
     found = places.collect()
     known = known[found["index"]].with_columns(found["at"])
-    of_page = pages.select("search", "offset", "teams", shown_ms="time_ms")[known["page"]]
+    of_page = pages.select("search", "offset", "teams", shown_ms="time_ms", logged_ms="stored_ms")[
+        known["page"]
+    ]
     known = kept(known.hstack(of_page).filter(pl.col("event").is_first_distinct()), "not_shown")
     known = kept(known.filter(pl.col("time_ms") - pl.col("shown_ms") <= max_delay_ms), "late")
 
@@ -155,7 +163,9 @@ def attribute(
             dwell=action.is_in(["click", "dwell"]) & (pl.col("dwell_s") * 1000 >= config.long_dwell),
             cart=action == "cart",
             purchase=action == "purchase",
-            waited_ms=pl.col("stored_ms") - pl.col("shown_ms"),
+            waited_ms=pl.max_horizontal(
+                pl.col("time_ms") - pl.col("shown_ms"), pl.col("stored_ms") - pl.col("logged_ms")
+            ),
         )
         .with_columns(side=pl.col("side") * pl.col("is_new"))
         .group_by("search")
@@ -167,7 +177,7 @@ def attribute(
             credit=pl.col("side").sum(),
         )
     )
-    firsts = pages.drop("shown", "teams", "query_id").filter(~pl.col("is_later"))
+    firsts = pages.drop("shown", "teams", "query_id", "stored_ms").filter(~pl.col("is_later"))
     firsts = firsts.filter(pl.col("search").is_first_distinct()).drop("is_later")
     searches = (
         firsts.lazy()

@@ -24,6 +24,7 @@ def test_the_demo_improves_search_keeps_serving_and_stops_on_ctrl_c():
         assert (
             demo["experiment"]["simulated"] and demo["experiment"]["bandits"]["learned"]["n_searches"] > 4000
         )
+        assert demo["experiment"]["bandits"]["learned"]["n_late"] == 0
         outcomes = []
         for user in range(30):
             body["ext"]["grpc_rerank"]["user_id"] = f"visitor-{user}"
