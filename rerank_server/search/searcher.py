@@ -6,11 +6,10 @@ import time
 import uuid
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
-from opensearchpy import RequestError
+from opensearchpy import TransportError
 from pydantic import Field, TypeAdapter
 
 from rerank_server.client import Client, NoAnswerError
@@ -116,10 +115,14 @@ class Searcher:
     ) -> tuple[dict[str, Any], RankRequest | None]:
         """A plain search brings its features along. For any other, or if that fails, there is no request."""
         if body.keys() <= _PLAIN_KEYS and params.keys() <= _PLAIN_PARAMS and "'_name'" not in repr(body):
-            with suppress(RequestError, RerankError):
+            try:
                 more = self._named.additions(self._queries, self._fields, about)
                 reply = self._search(body | more, {**params, "params": dict(PRINT_SCORES)})
                 self._cluster.check_whole(reply)
+            except (TransportError, RerankError) as error:
+                if getattr(error, "status_code", 400) not in (400, 500):  # which a feature's query can cause
+                    raise
+            else:
                 if self._named.knows(hits := reply["hits"]["hits"]):
                     request = self._named.describe(hits[: self._window], self._queries, self._fields, about)
                     for hit in hits:
