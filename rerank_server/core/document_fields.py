@@ -89,11 +89,13 @@ class DocumentFields(Mapping[Key, FieldValues]):
             return None
         if self._are_dicts and (plain := _plain_leaves(self.documents, path)):
             return plain if plain[1] else None
-        leaves = [list(_leaves(document, path, 0)) for document in self.documents]
-        values = list(chain.from_iterable(leaves))
-        return (
-            (np.array(list(map(len, leaves)), np.int32), values, set(map(type, values))) if values else None
-        )
+        counts, values = flattened([list(_leaves(document, path, 0)) for document in self.documents])
+        return (counts, values, set(map(type, values))) if values else None
+
+
+def flattened(lists: Sequence[Sequence[Any]]) -> tuple[np.ndarray, list[Any]]:
+    """Return each list's length, and all of their values."""
+    return np.array(list(map(len, lists)), np.int32), list(chain.from_iterable(lists))
 
 
 def _finite(counts: np.ndarray, values: np.ndarray) -> FieldValues:
@@ -129,8 +131,8 @@ def _plain_leaves(documents: Sequence[Any], path: str) -> tuple[np.ndarray, list
     lists: list[Any] = (
         values if types == {list} else [each if type(each) is list else [each] for each in values]
     )
-    types = set(map(type, values := list(chain.from_iterable(lists))))
-    return (np.array(list(map(len, lists)), np.int32), values, types) if types <= _SCALARS else None
+    counts, values = flattened(lists)
+    return (counts, values, types) if (types := set(map(type, values))) <= _SCALARS else None
 
 
 def to_json(value: Any) -> bytes:

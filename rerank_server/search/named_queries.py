@@ -5,13 +5,12 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from rerank_server.core.cluster import Connection
-from rerank_server.core.document_fields import DocumentFields, values_at
+from rerank_server.core.document_fields import DocumentFields, flattened, values_at
 from rerank_server.core.errors import RerankError
 from rerank_server.core.parsing import parse_date
 from rerank_server.core.request import FieldKind, FieldValues, RankRequest
@@ -121,7 +120,7 @@ class NamedQueries:
         kind: FieldKind,
     ) -> FieldValues:
         if self._is_date(path, kind):
-            counts, dates = _flat([hit.get("fields", {}).get(path, ()) for hit in hits])
+            counts, dates = flattened([hit.get("fields", {}).get(path, ()) for hit in hits])
             return FieldValues(counts, np.floor(np.array(list(map(float, dates)))))
         sources = {name: index.sources_of(path) for name, index in indexes.items()}
         if all(each == [path] for each in sources.values()) and (plain := documents.get((path, kind))):
@@ -135,7 +134,7 @@ class NamedQueries:
                 is_boolean = indexes[hit["_index"]].type_of(path) == "boolean"
                 numbers = (_number(each, kind, is_boolean) for each in values)
                 found.append([number for number in numbers if math.isfinite(number)])
-        counts, flat = _flat(found)
+        counts, flat = flattened(found)
         return FieldValues(counts, flat if kind == "text" else np.array(flat, float))
 
     def _is_date(self, path: str, kind: FieldKind) -> bool:
@@ -168,10 +167,6 @@ def _post_filter(named: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _name(number: int) -> str:
     return f"feature {number}"
-
-
-def _flat(lists: Sequence[Sequence[Any]]) -> tuple[np.ndarray, list[Any]]:
-    return np.array(list(map(len, lists)), np.int32), list(chain.from_iterable(lists))
 
 
 def _number(value: Any, kind: FieldKind, is_boolean: bool) -> float:

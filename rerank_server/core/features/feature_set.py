@@ -39,13 +39,12 @@ class Window(NamedTuple):
 class _Binding(NamedTuple):
     """Which features are copied from which of a request's columns, and which are left to compute.
 
-    Of the `rest`, the `plain` ones are numbers under the `keys` at a document's top level.
+    The first of the `rest` are numbers under the `keys`, at a document's top level.
     """
 
     targets: np.ndarray
     sources: np.ndarray
     rest: list[int]
-    plain: list[int]
     keys: list[str]
 
 
@@ -172,7 +171,7 @@ class FeatureSet:
                 isinstance(fields, DocumentFields)
                 and (numbers := fields.plain_numbers(binding.keys)) is not None
             ):
-                features[:, binding.plain], rest = numbers.T, rest[len(binding.plain) :]
+                features[:, rest[: len(numbers)]], rest = numbers.T, rest[len(numbers) :]
             for position in rest:
                 name = self.names[position]
                 features[:, position] = self._derive(name, request, features, among, categorical)
@@ -242,7 +241,7 @@ class FeatureSet:
         }
         rest.sort(key=lambda target: (target not in keys, isinstance(kinds[target], RelativeFeature)))
         targets, columns_read = (np.array(list(each), np.intp) for each in (sources, sources.values()))
-        return _Binding(targets, columns_read, rest, list(keys), list(keys.values()))
+        return _Binding(targets, columns_read, rest, list(keys.values()))
 
     def defined_by(self, configured: "FeatureSet") -> "FeatureSet":
         """Return these features with a config's definitions, which must agree with any that they have."""
